@@ -1,0 +1,1 @@
+"""Local Kafka, PostgreSQL and jars."""

@@ -1,0 +1,132 @@
+"""Tests the server, the role and the tables before anything is made. Each finding carries the SQL that fixes it."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from enum import StrEnum
+
+from producer.catalog import Catalog
+from producer.postgres import Connection, connect, one_row
+from producer.selection import matching, require_match
+from producer.setup import find_slot
+from producer.source import Listing
+from producer.vetting import Access, incomplete_publication, statement, vet
+from schemas.errors import UsageError
+from schemas.settings import Settings
+
+_OLDEST_VERSION = 140000
+# One for the stream, and one that exports a snapshot.
+_SLOTS_NEEDED = 2
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # the pipeline cannot start
+    TABLE = "table"  # one table cannot, and the others will
+    WARNING = "warning"
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    message: str
+    sql: str | None = None
+
+
+def _with_sql(severity: Severity, cause: str, sql: str, afterwards: str = "") -> Finding:
+    return Finding(severity, f"{cause}: run {sql};{afterwards and ' ' + afterwards}", f"{sql};")
+
+
+def check_source(settings: Settings) -> list[Finding]:
+    with closing(connect(settings.dsn)) as connection:
+        if connection.info.server_version < _OLDEST_VERSION:
+            return [Finding(Severity.ERROR, "Walbrook needs PostgreSQL 14 or later: upgrade the server.")]
+        findings = list(_server(connection, settings))
+        if not any(finding.severity is Severity.ERROR for finding in findings):
+            findings += _role(connection, settings)
+        return [*findings, *_slot(connection, settings), *_tables(connection, settings)]
+
+
+def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    def setting(name: str) -> str:
+        return str(one_row(connection, "select current_setting(%s)", [name])[0])
+
+    restart, reload = "then restart PostgreSQL.", "then SELECT pg_reload_conf();"
+    if one_row(connection, "select pg_is_in_recovery()")[0]:
+        yield Finding(Severity.ERROR, "The source is a standby: point --source at the primary.")
+    if (level := setting("wal_level")) != "logical":
+        cause = f"wal_level is {level}, too low for logical decoding"
+        yield _with_sql(Severity.ERROR, cause, "ALTER SYSTEM SET wal_level = logical", restart)
+    others = {
+        "max_replication_slots": "select count(*) from pg_replication_slots where slot_name <> %s and not temporary",
+        "max_wal_senders": """select count(*) from pg_stat_replication where application_name <> 'walbrook'
+                              and pid is distinct from (select active_pid from pg_replication_slots where slot_name = %s)""",
+    }
+    for limit, query in others.items():
+        needed = one_row(connection, query, [settings.slot_name])[0] + _SLOTS_NEEDED
+        if int(setting(limit)) < needed:
+            cause = f"{limit} is {setting(limit)}, and Walbrook needs {_SLOTS_NEEDED} beside those in use"
+            yield _with_sql(Severity.ERROR, cause, f"ALTER SYSTEM SET {limit} = {needed + 4}", restart)
+    if "*" in setting("synchronous_standby_names"):
+        cause = "synchronous_standby_names has *, so commits could wait for the lake"
+        fix = "ALTER SYSTEM SET synchronous_standby_names = '<your standbys>'"
+        yield _with_sql(Severity.ERROR, cause, fix, reload)
+    if setting("max_slot_wal_keep_size") == "-1":
+        cause = "max_slot_wal_keep_size is unlimited, so the slot of a stopped pipeline can fill the disk"
+        yield _with_sql(Severity.WARNING, cause, "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'", reload)
+
+
+def _role(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    # Managed services grant replication in ways of their own, so the test is to try.
+    try:
+        connect(settings.dsn, replication=True).close()
+    except UsageError:
+        if one_row(connection, "select rolreplication or rolsuper from pg_roles where rolname = current_user")[0]:
+            raise
+        role = connection.info.user
+        yield _with_sql(
+            Severity.ERROR, f"The role {role} may not replicate", statement("ALTER ROLE {} REPLICATION", role)
+        )
+
+
+def _slot(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    slot = find_slot(connection, settings.slot_name)
+    if slot and (slot.plugin, slot.database) != ("pgoutput", connection.info.dbname):
+        message = f"The slot {settings.slot_name} belongs to another database or plugin: give another --name or --slot."
+        yield Finding(Severity.ERROR, message)
+
+
+def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    def chosen(listing: Listing) -> set[int]:
+        members = listing.publication.rows if listing.publication and not settings.tables else ()
+        named = {name.oid for name in matching(settings.tables, listing.roots.values())}
+        return named | {listing.root_of[oid] for oid in members if oid in listing.root_of}
+
+    reading = Catalog(connection, settings.publication_name).read(chosen)
+    publication, info = reading.listing.publication, connection.info
+    if publication is None:
+        if not settings.tables:
+            yield Finding(Severity.ERROR, "No tables to follow: give --tables, such as --tables 'public.*'.")
+        if not one_row(connection, "select has_database_privilege(current_database(), 'CREATE')")[0]:
+            fix = statement("GRANT CREATE ON DATABASE {} TO {}", info.dbname, info.user)
+            yield _with_sql(Severity.ERROR, f"The role {info.user} may not create a publication", fix)
+    elif not publication.sends_everything:
+        yield _with_sql(Severity.ERROR, *incomplete_publication(publication))
+
+    # A table that a pipeline follows may since have been renamed or dropped; its start checks the new patterns.
+    severity = Severity.WARNING if publication and publication.is_ours else Severity.ERROR
+    for pattern in (*settings.tables, *settings.table):
+        try:
+            require_match(pattern, reading.listing)
+        except UsageError as error:
+            yield Finding(severity, str(error))
+
+    access = Access(info.user, info.server_version, publication)
+    for table in reading.tables.values():
+        for refusal in vet(table, access).refusals.values():
+            if not (refusal.sets_identity and settings.set_replica_identity):
+                yield Finding(Severity.TABLE, str(refusal), refusal.fix and f"{refusal.fix};")
+    for pattern, section in settings.table.items():
+        tables = matching([pattern], (table.root.name for table in reading.tables.values()))
+        columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}
+        for column in sorted(section.types.keys() - columns) if tables else ():
+            yield Finding(severity, f"{pattern} has no column {column}: correct its `types` setting.")

@@ -1,0 +1,145 @@
+"""The Python face of the compiled encoder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from producer.encoding import values
+from producer.encoding.kernel import Bytes, Ints
+from producer.encoding.rows import RESCUED_VALUES, UNCHANGED_VALUES, Plan, Work, put_events, put_lines
+from producer.pgoutput import END, KIND, LSN, START, ProtocolError, message_name
+from schemas.columns import Column, ColumnType, Kind, Shape
+from schemas.events import write_avro
+from schemas.lsn import format_lsn
+
+_READERS = {
+    Kind.STRING: (values.STRING, 0),
+    Kind.BOOLEAN: (values.BOOLEAN, 0),
+    Kind.SHORT: (values.INTEGER, 16),
+    Kind.INTEGER: (values.INTEGER, 32),
+    Kind.LONG: (values.INTEGER, 64),
+    Kind.FLOAT: (values.FLOAT, 4),
+    Kind.DOUBLE: (values.FLOAT, 8),
+    Kind.DECIMAL: (values.DECIMAL, 0),
+    Kind.DATE: (values.MOMENT, 0),
+    Kind.TIMESTAMP: (values.MOMENT, 1),
+    Kind.TIMESTAMP_NTZ: (values.MOMENT, 1),
+    Kind.BINARY: (values.BINARY, 0),
+}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Records back to back: the nth lies between `ends[n]` and `ends[n + 1]`."""
+
+    data: bytes
+    ends: Ints
+    rescued: int
+    unchanged: int
+    too_large: list[Column]  # columns in which a finite number lost its leading digits
+
+    def record(self, index: int) -> bytes:
+        return self.data[self.ends[index] : self.ends[index + 1]]
+
+    def records(self) -> list[bytes]:
+        ends = self.ends.tolist()
+        return list(map(self.data.__getitem__, map(slice, ends, ends[1:])))
+
+
+def avro_long(value: int) -> bytes:
+    return write_avro({"type": "long"}, value)
+
+
+def _as_array(data: bytes | bytearray) -> Bytes:
+    # Always writable: Numba would compile everything a second time for read-only arrays.
+    return np.frombuffer(data if isinstance(data, bytearray) else bytearray(data), np.uint8)
+
+
+def _column_plan(column: ColumnType, delimiter: str) -> tuple[int, int, int, int]:
+    reader, argument = _READERS[column.kind]
+    return reader, argument or column.precision, column.scale, ord(delimiter) if column.array else 0
+
+
+class Encoder:
+    """Turns rows of one shape into Avro. It keeps no state between calls, so threads can share it."""
+
+    def __init__(self, shape: Shape, delimiters: Mapping[int, str] | None = None) -> None:
+        self.shape = shape
+        columns = shape.columns
+        names = [column.name.encode() for column in columns]
+        plans = [_column_plan(column.type, (delimiters or {}).get(column.id, ",")) for column in columns]
+
+        def indexes(chosen: tuple[Column, ...]) -> Ints:
+            return np.array([columns.index(column) for column in chosen], np.int64)
+
+        self._plan = Plan(
+            np.array(plans, np.int64).reshape(len(columns), 4),
+            np.arange(len(columns), dtype=np.int64),
+            indexes(shape.key_columns),
+            indexes(shape.identity),
+            _as_array(b"".join(names)),
+            np.cumsum([0, *map(len, names)], dtype=np.int64),
+        )
+        # The worst case: a value and its rescued text, or "1," as 18 bytes of decimal; and each name twice.
+        self._has_arrays = any(column.type.array for column in columns)
+        self._growth = 11 if self._has_arrays else 2
+        self._row_overhead = 64 + sum(48 + 2 * len(name) for name in names)
+
+    def events(self, text: bytearray, changes: Ints, key_head: bytes, value_head: bytes) -> Encoded:
+        """The key and the value of each change, in turn."""
+        sizes = changes[:, END] - changes[:, START]
+        # A field can stand in the key, the old row and the new row.
+        out = np.empty(3 * self._bound(int(sizes.sum()), len(changes)), np.uint8)
+        ends = np.zeros(2 * len(changes) + 1, np.int64)
+        work = self._work(int(sizes.max()))
+        heads = _as_array(key_head), _as_array(value_head)
+        sound = put_events(out, ends, _as_array(text), changes, *heads, self._plan, work)
+        if sound < len(changes):
+            kind, lsn = changes[sound, [KIND, LSN]].tolist()
+            raise ProtocolError(f"The tuple of a pgoutput {message_name(kind)} at {format_lsn(lsn)} is damaged.")
+        return self._result(out, ends, work)
+
+    def lines(self, text: bytearray, count: int) -> Encoded:
+        """`count` lines of COPY's text format, which this overwrites."""
+        out = np.empty(self._bound(len(text), count), np.uint8)
+        ends = np.zeros(count + 1, np.int64)
+        work = self._work(len(text))
+        sound = put_lines(out, ends, _as_array(text), self._plan, work)
+        if sound < count:
+            raise ProtocolError(f"The CopyData message of row {sound + 1} in a batch is damaged.")
+        return self._result(out, ends, work)
+
+    def _bound(self, text_size: int, rows: int) -> int:
+        return text_size * self._growth + rows * self._row_overhead
+
+    def _work(self, longest_text: int) -> Work:
+        width = len(self.shape.columns)
+        return Work(
+            new=np.zeros((width, 2), np.int64),
+            old=np.zeros((width, 2), np.int64),
+            fits=np.zeros(width, np.int64),
+            too_large=np.zeros(width, np.int64),
+            tally=np.zeros(2, np.int64),
+            words=np.zeros(4, np.int64),
+            element=np.empty(longest_text if self._has_arrays else 0, np.uint8),
+        )
+
+    def _result(self, out: Bytes, ends: Ints, work: Work) -> Encoded:
+        too_large = [self.shape.columns[index] for index in np.flatnonzero(work.too_large)]
+        rescued, unchanged = work.tally[[RESCUED_VALUES, UNCHANGED_VALUES]].tolist()
+        return Encoded(out[: ends[-1]].tobytes(), ends, rescued, unchanged, too_large)
+
+
+def encode_value(column: Column, text: str, delimiter: str = ",") -> Encoded:
+    """One value, as a row of that column alone."""
+    escaped = text.translate({ord("\\"): "\\\\", ord("\t"): "\\t", ord("\n"): "\\n"})
+    return Encoder(Shape((column,), ()), {column.id: delimiter}).lines(bytearray(f"{escaped}\n".encode()), 1)
+
+
+def compile_encoder() -> None:
+    """Compiles the kernels, or loads them from Numba's cache, before anything waits for them."""
+    encode_value(Column(1, "any", ColumnType(Kind.STRING)), "")
+    insert = np.zeros((1, END + 1), np.int64)
+    insert[0, [KIND, END]] = ord("I"), 3
+    Encoder(Shape((), ())).events(bytearray(b"N\0\0"), insert, b"", b"")

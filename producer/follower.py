@@ -1,0 +1,390 @@
+"""One table in the pipeline: its shape, its parts and their copies, and its position.
+
+The catalog is ahead of the stream. So a table whose catalog entry moved takes the new shape at once, but is held:
+its events go on to Kafka, and the lake leaves them until a cut lies past the change. The lake thus jumps from one
+true state of the source to the next.
+"""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from rich.filesize import decimal as format_size
+
+from producer.copier import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError
+from producer.drift import disturbs_copy, heap_drift, shape_drift
+from producer.encoding.encoder import Encoder
+from producer.limits import RowTooLargeError
+from producer.matching import Matcher
+from producer.postgres import first_line
+from producer.shaping import ShapeBuilder
+from producer.source import Attribute, Heap, PgType, SourceTable
+from producer.vetting import Refusal, Verdict
+from schemas.columns import Column, Fill, Shape
+from schemas.control import Ack, Copy, Part, Position, Table, Trait
+from schemas.lsn import Lsn
+from schemas.names import display_name
+from schemas.settings import Settings
+
+log = logging.getLogger(__name__)
+
+FIRST_COPY = "it joined the pipeline"
+_FAILURES_BEFORE_ERROR = 3
+
+
+class Clock(Protocol):
+    @property
+    def next_cut(self) -> int: ...
+
+    def barrier(self) -> Lsn:
+        """A position past all that the newest reading of the catalog shows."""
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What the producer must remember of a table, and the apply job need not know."""
+
+    held_until: Lsn = 0
+    is_new: bool = True  # no generation has been completed
+    is_complete: bool = False  # of this generation
+    is_requested: bool = False
+    widened: frozenset[int] = frozenset()
+    stopped: str | None = None  # until `tables resync`
+
+
+@dataclass(frozen=True)
+class HeapNotes:
+    table: int
+    since: Lsn  # earlier events precede its copy
+    settled: tuple[Attribute, ...]  # as of a position that the stream has passed
+    latest: Heap
+    in_doubt: bool = False
+
+
+@dataclass
+class Tally:
+    """The events since the last cut."""
+
+    events: int = 0
+    rescued: int = 0
+    traits: set[Trait] = field(default_factory=set)
+    layouts: set[str] = field(default_factory=set)
+
+
+class Follower:
+    builder: ShapeBuilder
+    source: SourceTable
+    types: Mapping[int, PgType]
+
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock,
+        table: Table,
+        position: Position,
+        notes: Notes,
+        heaps: dict[int, HeapNotes],
+    ) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._sealed = table
+        self.table = table
+        self.position = position
+        self.notes = notes
+        self.heaps = heaps
+        self.tally = Tally()
+        self.refusals: dict[int, Refusal] = {}
+        self._publishing_problem: str | None = None
+        self._key: frozenset[str] = frozenset()
+        self._jobs: list[CopyJob] = []
+        self._failures: list[str] = []
+        self._retry_at = 0.0
+        self.matchers = {oid: Matcher(heap.settled, in_doubt=heap.in_doubt) for oid, heap in heaps.items()}
+        # A snapshot does not outlive its producer.
+        self._set_parts({oid: Part() for oid, part in table.parts.items() if part.floor is None})
+
+    def __str__(self) -> str:
+        return display_name(self.table.schema, self.table.name)
+
+    def observe(self, source: SourceTable, types: Mapping[int, PgType], verdict: Verdict) -> None:
+        """Takes in a new reading of the catalog."""
+        name = source.root.name
+        overrides = self._settings.of_table(name.schema, name.name).types
+        self.source, self.types, self.builder = source, types, ShapeBuilder(source.root, types, overrides)
+        self._key = verdict.key
+        self.table = replace(self.table, schema=name.schema, name=name.name)
+        usable = {oid: heap for oid, heap in source.heaps.items() if heap.membership}
+        drifts = {oid: heap_drift(self.heaps[oid].latest, usable[oid]) for oid in usable.keys() & self.heaps.keys()}
+        sound = [oid for oid, drift in drifts.items() if not drift]
+        copied = {oid for oid in sound if self.table.parts[oid].floor is not None}
+        self.refusals = {
+            oid: refusal for oid, refusal in verdict.refusals.items() if not (refusal.only_for_copy and oid in copied)
+        }
+        self._take_heaps({oid: heap for oid, heap in usable.items() if oid not in self.refusals}, set(sound))
+        if source.heaps and not self.heaps:
+            return
+
+        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()], set(overrides))
+        if not sound and (drifts or not source.partitioned):
+            reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
+        if reason:
+            self.renew(reason)
+            return
+        for oid, drift in drifts.items():
+            if drift:
+                log.info("Copying the partition %s again: %s", usable[oid].name, drift)
+
+    def _take_heaps(self, heaps: dict[int, Heap], sound: set[int]) -> None:
+        for oid in self.heaps.keys() - heaps.keys():
+            self._cancel_copy_of(oid)
+            del self.heaps[oid], self.matchers[oid]
+            self._set_parts({oid: None})
+            self._hold()
+        for oid, heap in heaps.items():
+            if oid not in sound or (
+                self.table.parts[oid].floor is None and disturbs_copy(self.heaps[oid].latest, heap)
+            ):
+                self._start_over(heap)
+            elif heap != self.heaps[oid].latest:
+                if heap.attributes != self.heaps[oid].latest.attributes:
+                    self._hold()
+                self.heaps[oid] = replace(self.heaps[oid], latest=heap)
+
+    def _take_shape(self, copied: list[Heap], overridden: set[str]) -> str | None:
+        before = self.table.shape
+        fills: dict[int, Fill | None] = {column.id: column.fill for column in before.columns}
+        after = self.builder.build(self._key, self.notes.widened, fills)
+        reason = shape_drift(before, after, overridden)
+        for column in (column for column in after.columns if column.id not in fills):
+            fill = self.builder.fill(column, copied)
+            reason, fills[column.id] = (fill, None) if isinstance(fill, str) else (reason, fill)
+        self._set_shape(self.builder.build(self._key, self.notes.widened, fills))
+        return reason
+
+    def _set_shape(self, shape: Shape) -> None:
+        if shape != self.table.shape:
+            self.table = replace(self.table, shape=shape)
+            self._hold()
+
+    def renew(self, reason: str, *, requested: bool = False) -> None:
+        """Starts a generation."""
+        if requested:
+            self.notes = replace(self.notes, is_new=False, is_requested=True, stopped=None)
+            self._failures, self._retry_at = [], 0.0
+        if self.notes.is_new:
+            reason = FIRST_COPY
+        else:
+            log.info("Copying %s again: %s", self, reason)
+        self.notes = replace(self.notes, is_complete=False)
+        self.table = replace(self.table, generation=self._clock.next_cut, start=self.position, reason=reason)
+        self._set_shape(self.builder.build(self._key, self.notes.widened, {}))
+        for heap in list(self.heaps.values()):
+            self._start_over(heap.latest)
+
+    def resync(self) -> None:
+        """Asking again before the copy has its snapshot changes nothing."""
+        has_begun = any(part.floor for part in self.table.parts.values()) or any(job.point for job in self._jobs)
+        if has_begun or not self.notes.is_requested or self.notes.stopped:
+            self.renew("`tables resync` asked for it", requested=True)
+
+    def widen(self, columns: list[Column]) -> None:
+        self.notes = replace(self.notes, widened=self.notes.widened.union(column.id for column in columns))
+        self.renew(f"column {columns[0].name} met a number too large for {columns[0].type}, and becomes a string")
+
+    def stop(self, cause: str) -> None:
+        self.notes = replace(self.notes, stopped=f"{cause}, then run `walbrook tables resync {self}`.")
+        for heap in list(self.heaps.values()):
+            self._start_over(heap.latest)
+
+    def truncate(self, oid: int, at: tuple[Lsn, int]) -> None:
+        floor = self.table.parts[oid].floor
+        if floor is not None and at >= floor:
+            self._set_parts({oid: Part(self._clock.next_cut, at)})
+
+    def _start_over(self, heap: Heap) -> None:
+        oid = heap.name.oid
+        self._cancel_copy_of(oid)
+        self.heaps[oid] = HeapNotes(self.table.oid, self._clock.barrier(), heap.attributes, heap)
+        self.matchers[oid] = Matcher(heap.attributes)
+        self._set_parts({oid: Part()})
+
+    def _hold(self, until: Lsn | None = None) -> None:
+        self.notes = replace(self.notes, held_until=max(self.notes.held_until, until or self._clock.barrier()))
+
+    def _set_parts(self, changes: Mapping[int, Part | None]) -> None:
+        parts = {oid: part for oid, part in {**self.table.parts, **changes}.items() if part is not None}
+        in_use = {part.copy for part in parts.values()}
+        live = {key: copy for key, copy in self.table.live_copies.items() if key in in_use}
+        self.table = replace(self.table, parts=parts, live_copies=live)
+
+    def _cancel_copy_of(self, oid: int) -> None:
+        for job in [job for job in self._jobs if any(heap.oid == oid for heap in job.heaps)]:
+            job.cancelled = True
+            self._jobs.remove(job)
+            self._set_parts({heap.oid: Part() for heap in job.heaps if heap.oid in self.table.parts})
+
+    def cancel_copies(self) -> None:
+        for job in self._jobs:
+            job.cancelled = True
+
+    def is_busy(self, ack: Ack | None) -> bool:
+        """Whether the table needs a cut although it has no events."""
+        if ack and ack.broken_generation == self.table.generation and self.notes.is_complete:
+            return True
+        if self._jobs or self.wants_copy or (ack and self._copies_awaiting_lake(ack) != self.table.live_copies):
+            return True
+        return self.position.held and not self.table.error and not self._failures
+
+    def note_problems(self, problems: Mapping[int, str]) -> None:
+        unpublished = self.source.heaps.keys() - self.heaps.keys()
+        self._publishing_problem = next(filter(None, map(problems.get, unpublished)), None)
+
+    @property
+    def known_labels(self) -> dict[int, tuple[str, int]]:
+        """The enum labels that were there before any event that is still to come."""
+        return {
+            oid: label for heap in self.heaps.values() for each in heap.settled for oid, label in each.labels.items()
+        }
+
+    @property
+    def _unpublished(self) -> bool:
+        return len(self.heaps) + len(self.refusals) < len(self.source.heaps)
+
+    @property
+    def wants_copy(self) -> bool:
+        if self.notes.stopped or self._unpublished or time.monotonic() < self._retry_at:
+            return False
+        return Part() in self.table.parts.values()
+
+    def begin_copy(self, first_offset: int) -> CopyJob:
+        heaps = [self.heaps[oid].latest for oid, part in self.table.parts.items() if part == Part()]
+        notes, shape = self.notes, self.table.shape
+        automatic = not (notes.is_new or notes.is_requested or notes.is_complete)
+        job = CopyJob(
+            [heap.name for heap in heaps],
+            Encoder(shape, self.builder.delimiters),
+            takes_rows=self._takes_rows,
+            size_limit=self._settings.max_automatic_copy if automatic else None,
+            can_widen=self.builder.can_widen,
+            progress=Copy(shape, first_offset, first_offset, sum(heap.estimated_rows for heap in heaps)),
+        )
+        self._jobs.append(job)
+        self._set_parts({heap.name.oid: Part(copy=job.id) for heap in heaps})
+        return job
+
+    @property
+    def _takes_rows(self) -> bool:
+        return not self.notes.is_new or bool(self._settings.of_table(self.table.schema, self.table.name).first_copy)
+
+    def ended_jobs(self) -> list[CopyJob]:
+        return [job for job in self._jobs if job.is_over]
+
+    def take_result(self, job: CopyJob) -> None:
+        """Call only if the catalog was read after the job ended: a rewrite during the copy has then cancelled it."""
+        if job.cancelled:
+            return
+        if job.error is None:
+            assert job.point is not None
+            self._jobs.remove(job)
+            self._failures.clear()
+            self._set_parts({heap.oid: Part(self._clock.next_cut, (job.point, 0), job.id) for heap in job.heaps})
+            self._note_progress(job)
+            self._hold(job.point)
+            return
+        self._cancel_copy_of(job.heaps[0].oid)
+        match job.error:
+            case NumberTooLargeError(columns=columns):
+                self.widen(columns)
+            case TooLargeForAutomaticCopyError(size=size):
+                self.stop(f"It needs a new copy of {format_size(size)}, since {self.table.reason}: choose a good time")
+            case RowTooLargeError():
+                self.stop(str(job.error))
+            case error:
+                self._failures.append(f"Its copy failed ({first_line(error)}), and will be tried again.")
+                self._retry_at = time.monotonic() + min(2 ** len(self._failures) / 4, 60)
+                log.warning("%s: %s", self, self._failures[-1])
+
+    def _note_progress(self, job: CopyJob) -> None:
+        if self.table.live_copies.get(job.id) != (progress := job.progress):
+            self.table = replace(self.table, live_copies=self.table.live_copies | {job.id: progress})
+
+    def take_ack(self, ack: Ack) -> None:
+        if ack.broken_generation == self.table.generation and self.notes.is_complete:
+            self.renew(ack.broken_because or "the apply job asked for it")
+        elif (live := self._copies_awaiting_lake(ack)) != self.table.live_copies:
+            self.table = replace(self.table, live_copies=live)
+
+    def _copies_awaiting_lake(self, ack: Ack) -> dict[str, Copy]:
+        if not self.table.live_copies or ack.generation != self.table.generation:
+            return self.table.live_copies
+        waiting = {part.copy for part in self.table.parts.values() if part.floor is None or part.since > ack.cut}
+        return {key: copy for key, copy in self.table.live_copies.items() if key in waiting}
+
+    def settle(self, lsn: Lsn) -> None:
+        """Once the stream has reached the catalog, every match of columns is either proved or not."""
+        for oid, heap in list(self.heaps.items()):
+            in_doubt = self.matchers[oid].in_doubt
+            if in_doubt and lsn >= self.notes.held_until:
+                self.renew("columns were dropped and added, and the stream does not tell which is which")
+                return
+            if in_doubt != heap.in_doubt:
+                self.heaps[oid] = replace(heap, in_doubt=in_doubt)
+            elif lsn >= self.notes.held_until and heap.settled is not heap.latest.attributes:
+                self.heaps[oid] = replace(heap, settled=heap.latest.attributes)
+                self.matchers[oid] = Matcher(heap.latest.attributes)
+
+    def seal(self, lsn: Lsn, offsets: tuple[int, ...] | None) -> None:
+        """Brings the table's records up to the cut at `lsn`."""
+        for job in self._jobs:
+            self._note_progress(job)
+        self._explain()
+        incomplete = self._unpublished or bool(self.refusals) or any(p.floor is None for p in self.table.parts.values())
+        if not incomplete and not self.notes.is_complete:
+            self.table = replace(self.table, copies=self.table.copies + self._takes_rows)
+            self.notes = replace(self.notes, is_new=False, is_complete=True, is_requested=False)
+        if self.table.parts != self._sealed.parts:
+            self.tally.traits.add(Trait.RESET)
+        held = incomplete or lsn < self.notes.held_until
+        if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
+            cut, last, tally = self._clock.next_cut, self.position, self.tally
+            self.position = Position(
+                cut,
+                lsn,
+                offsets or last.offsets,
+                last.events + tally.events,
+                last.rescued + tally.rescued + self._rescued_by_new_copies(),
+                held,
+                last.traits | dict.fromkeys(tally.traits, cut),
+                {key: n for key, n in last.layouts.items() if n > self.table.start.cut}
+                | dict.fromkeys(tally.layouts, cut),
+            )
+        self._sealed, self.tally = self.table, Tally()
+
+    def _rescued_by_new_copies(self) -> int:
+        fresh = {part.copy for part in self.table.parts.values() if part.since == self._clock.next_cut}
+        return sum(copy.rescued for key, copy in self.table.live_copies.items() if key in fresh)
+
+    def _explain(self) -> None:
+        unfixed = [refusal for oid, refusal in self.refusals.items() if not self.will_fix(oid)]
+        failure = self._failures[-1] if self._failures else None
+        error = str(unfixed[0]) if unfixed else self.notes.stopped or self._publishing_problem
+        error = error or (failure if len(self._failures) >= _FAILURES_BEFORE_ERROR else None)
+        waiting = failure
+        if self._unpublished or self.refusals:
+            waiting = "Waiting for a lock on the table, to publish it."
+        elif any(job.point is None for job in self._jobs):
+            waiting = "Waiting for open transactions to end, to take a snapshot."
+        waiting = None if error else waiting
+        if (error, waiting) != (self.table.error, self.table.waiting):
+            self.table = replace(self.table, error=error, waiting=waiting)
+
+    def will_fix(self, oid: int) -> bool:
+        allowed = self._settings.set_replica_identity and self.source.heaps[oid].is_owned
+        return allowed and self.refusals[oid].sets_identity
+
+
+def _content(table: Table) -> tuple[object, ...]:
+    """What decides the rows of the lake table."""
+    return table.generation, table.path, table.shape, table.parts

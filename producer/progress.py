@@ -1,0 +1,48 @@
+"""How far the lake has come, judged from the control topic alone, and so how far the slot may move.
+
+The slot may move to a cut once Kafka has it, since the producer resumes from cuts. It normally waits for the lake
+too, so that the changes exist in two places at all times. A table that is paused, stopped or being copied does not
+hold it back: its changes wait in Kafka.
+"""
+
+from schemas.control import Table
+from schemas.control_state import ControlState
+from schemas.lsn import Lsn
+from schemas.status import TableState
+
+
+def state_of(table: Table, control: ControlState) -> TableState:
+    ack = control.acks.get(table.oid)
+    if table.error or (ack and ack.error):
+        return TableState.ERRORED
+    if table.paused:
+        return TableState.PAUSED
+    if table.waiting or any(part.floor is None and part.copy is None for part in table.parts.values()):
+        return TableState.PENDING
+    if any(part.floor is None for part in table.parts.values()):
+        return TableState.SNAPSHOT
+    if ack is None or ack.generation != table.generation or ack.broken_generation == table.generation:
+        return TableState.CATCHUP
+    is_swapping = any(part.copy and part.since > ack.cut for part in table.parts.values())
+    return TableState.CATCHUP if is_swapping else TableState.STREAMING
+
+
+def applied_lsn(table: Table, control: ControlState) -> Lsn | None:
+    """The newest position at which the lake table is known to equal its source."""
+    ack, position, batch = control.acks.get(table.oid), control.positions[table.oid], control.batch
+    if ack is None or ack.version is None or control.cut is None:
+        return None
+    if ack.broken_generation == table.generation:
+        return ack.lsn
+    if not position.held and ack.cut >= position.cut:
+        return control.cut.lsn
+    is_in_batch = batch is not None and batch.cut >= table.generation and table.oid not in batch.behind
+    return max(ack.lsn, batch.lsn) if batch and is_in_batch else ack.lsn
+
+
+def confirmable_lsn(control: ControlState, max_held: int) -> Lsn:
+    if control.cut is None:
+        return 0
+    flowing = (table for table in control.tables.values() if state_of(table, control) is TableState.STREAMING)
+    lsn = min((applied_lsn(table, control) or 0 for table in flowing), default=control.cut.lsn)
+    return lsn if control.cut.lsn - lsn <= max_held else control.cut.lsn

@@ -1,0 +1,109 @@
+"""Changes the publication, and replica identities where the user asked for that. These may wait for locks, so they
+run beside the stream, which learns of the outcome from the catalog."""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+
+import psycopg
+from psycopg import errors
+
+from producer.follower import Follower
+from producer.postgres import Connection, connect, first_line, one_row
+from producer.source import Listing, Name
+from producer.vetting import statement
+from schemas.errors import WalbrookError
+
+log = logging.getLogger(__name__)
+
+# Just over the default deadlock_timeout, after which an autovacuum gives way.
+_LOCK_TIMEOUT = "1200ms"
+_RETRY_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Change:
+    relation: Name
+    sql: str
+    adds: bool = False
+
+
+def plan_changes(listing: Listing, followers: Mapping[int, Follower], published: frozenset[int]) -> list[Change]:
+    publication = listing.publication
+    if publication is None:
+        return []
+    changes = []
+    names = {name.oid: name for name in (*listing.roots.values(), *listing.partitions)}
+    for oid in publication.rows:
+        if (publication.is_ours or oid in published) and oid in names and not _needs(listing, followers, oid):
+            drop = statement("ALTER PUBLICATION {} DROP TABLE ONLY {}", publication.name, names[oid].identifier)
+            changes.append(Change(names[oid], drop))
+    for follower in followers.values():
+        for oid, heap in follower.source.heaps.items():
+            if refusal := follower.refusals.get(oid):
+                if refusal.fix and follower.will_fix(oid):
+                    changes.append(Change(heap.name, refusal.fix))
+            elif not heap.membership:
+                add = statement("ALTER PUBLICATION {} ADD TABLE ONLY {}", publication.name, heap.name.identifier)
+                changes.append(Change(heap.name, add, adds=True))
+    return changes
+
+
+def _needs(listing: Listing, followers: Mapping[int, Follower], oid: int) -> bool:
+    follower = followers.get(listing.root_of[oid])
+    if follower is None:
+        return False
+    # A partitioned table in the publication publishes every leaf below it.
+    return oid not in follower.refusals if oid in follower.source.heaps else not follower.refusals
+
+
+class Publisher:
+    def __init__(self, dsn: str) -> None:
+        self._dsn = dsn
+        self._pool = ThreadPoolExecutor(1, "publisher")
+        self._running: Future[None] | None = None
+        self._tried: dict[Change, float] = {}
+        self.problems: dict[int, str] = {}  # by relation
+
+    def pursue(self, changes: Iterable[Change]) -> None:
+        """Starts the changes that were not tried just now, unless earlier ones are still under way."""
+        if self._running and not self._running.done():
+            return
+        now = time.monotonic()
+        self._tried = {change: self._tried.get(change, 0.0) for change in changes}
+        if due := [change for change, when in self._tried.items() if not when or now > when + _RETRY_SECONDS]:
+            self._running = self._pool.submit(self._run_all, due)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+
+    def _run_all(self, changes: list[Change]) -> None:
+        try:
+            with closing(connect(self._dsn)) as connection:
+                connection.execute("select set_config('lock_timeout', %s, false)", [_LOCK_TIMEOUT])
+                for change in changes:
+                    self._run(connection, change)
+        except (WalbrookError, psycopg.OperationalError) as error:
+            log.warning("Cannot change the publication yet: %s", first_line(error))
+        finally:
+            self._tried |= dict.fromkeys(changes, time.monotonic())
+
+    def _run(self, connection: Connection, change: Change) -> None:
+        relation = change.relation
+        self.problems.pop(relation.oid, None)
+        try:
+            with connection.transaction():
+                connection.execute(change.sql.encode())
+                # The name may have passed to another table since the catalog was read.
+                if (
+                    one_row(connection, "select %s::regclass::oid", [relation.identifier.as_string()])[0]
+                    != relation.oid
+                ):
+                    raise psycopg.Rollback
+        except (errors.LockNotAvailable, errors.DuplicateObject, errors.UndefinedObject, errors.UndefinedTable):
+            pass
+        except psycopg.Error as error:
+            self.problems[relation.oid] = f"PostgreSQL refuses ({first_line(error)}): have its owner run {change.sql};"

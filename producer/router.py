@@ -1,0 +1,216 @@
+"""Turns the stream's messages into events on each table's topic."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from producer.encoding.encoder import Encoded, Encoder, avro_long
+from producer.encoding.kernel import Ints
+from producer.follower import Follower
+from producer.limits import RowTooLargeError, check_row_sizes
+from producer.matching import Numbers, match_by_name
+from producer.pgoutput import (
+    COMMIT_TIME,
+    INSERT,
+    KIND,
+    LSN,
+    OID,
+    ORDINAL,
+    RELATION,
+    TRUNCATE,
+    XID,
+    Messages,
+    ProtocolError,
+    Relation,
+    parse_relation,
+    parse_truncate,
+)
+from producer.registry import Registry
+from producer.sink import Sink, into_pieces
+from producer.topics import Topics
+from producer.typemap import STRING
+from schemas.columns import Column, ColumnType, Kind, Shape
+from schemas.control import Trait
+from schemas.events import MAX_MESSAGE_BYTES, Layout, key_schema, read_avro, write_avro
+from schemas.lsn import Lsn
+
+
+@dataclass
+class _Route:
+    """A Relation message in force, and how its rows are written."""
+
+    relation: Relation
+    numbers: Numbers = ()
+    proved_since: Lsn | None = None  # the `HeapNotes.since` under which `numbers` was matched
+    built_from: tuple[object, ...] = ()
+    writer: tuple[Encoder, Layout] | None = None
+
+
+class Router:
+    def __init__(self, registry: Registry, sink: Sink, topics: Topics, epoch: int) -> None:
+        self._registry = registry
+        self._sink = sink
+        self._topics = topics
+        self._epoch = epoch
+        self._routes: dict[int, _Route] = {}
+        self.layouts: dict[str, Layout] = {}
+        self.oldest_commit: float | None = None  # among the events since the last cut, in seconds since 1970
+
+    def send(self, messages: Messages, rows: Ints) -> None:
+        """The catalog must have been read after the transactions of these rows."""
+        if len(rows) and self.oldest_commit is None:
+            self.oldest_commit = min(rows[0, COMMIT_TIME] / 1e6, time.time())
+        start = 0
+        for index in np.flatnonzero((rows[:, KIND] == RELATION) | (rows[:, KIND] == TRUNCATE)).tolist():
+            self._send_changes(messages, rows[start:index])
+            row, start = rows[index], index + 1
+            if row[KIND] == RELATION:
+                self._routes[int(row[OID])] = _Route(parse_relation(messages.body(row)))
+            else:
+                for oid in parse_truncate(messages.body(row)):
+                    self._send_truncate(oid, row)
+        self._send_changes(messages, rows[start:])
+
+    def _send_changes(self, messages: Messages, rows: Ints) -> None:
+        if not len(rows):
+            return
+        rows = rows[np.argsort(rows[:, OID], kind="stable")]
+        for changes in np.split(rows, np.flatnonzero(np.diff(rows[:, OID])) + 1):
+            oid = int(changes[0, OID])
+            follower = self._registry.by_heap.get(oid)
+            if follower and not follower.notes.stopped:
+                self._send_heap(follower, oid, messages.text, changes)
+
+    def _send_heap(self, follower: Follower, oid: int, text: bytearray, changes: Ints) -> None:
+        last_lsn = int(changes[-1, LSN])
+        encoder, layout = self._writer(follower, oid, last_lsn)
+        value_head = bytes.fromhex(layout.header) + avro_long(self._epoch) + avro_long(oid)
+        encoded = encoder.events(text, changes, avro_long(follower.table.oid), value_head)
+        counts = last_lsn >= follower.heaps[oid].since
+        if counts and (too_large := list(filter(follower.builder.can_widen, encoded.too_large))):
+            follower.widen(too_large)
+        elif counts and (column := self._doubtful_enum(follower, oid, encoder.shape, text, changes)):
+            follower.renew(f"column {column} has an enum type whose new labels may have been renamed")
+        try:
+            check_row_sizes(encoded, encoder.shape, events=True)
+        except RowTooLargeError as error:
+            if counts:
+                follower.stop(str(error))
+            return
+
+        tally = follower.tally
+        tally.events += len(changes)
+        tally.rescued += encoded.rescued
+        tally.layouts.add(layout.header)
+        if (changes[:, KIND] != INSERT).any():
+            tally.traits.add(Trait.MUTATION)
+        if encoded.unchanged:
+            tally.traits.add(Trait.UNCHANGED)
+        self._produce(follower, encoded)
+
+    def _produce(self, follower: Follower, encoded: Encoded) -> None:
+        records, topic = encoded.records(), follower.table.topic
+        keys, values = records[::2], records[1::2]
+        if np.diff(encoded.ends).max() <= MAX_MESSAGE_BYTES:
+            self._sink.send_all(topic, keys, values)
+            return
+        follower.tally.traits.add(Trait.PIECES)
+        for key, value in zip(keys, values, strict=True):
+            for piece in into_pieces(value):
+                self._sink.send(topic, key, piece)
+
+    def _send_truncate(self, oid: int, row: Ints) -> None:
+        """The cut carries it for the lake. The event tells other consumers, on every partition."""
+        follower = self._registry.by_heap.get(oid)
+        if follower is None or follower.notes.stopped:
+            return
+        lsn, ordinal, xid, commit_time = row[[LSN, ORDINAL, XID, COMMIT_TIME]].tolist()
+        _, layout = self._writer(follower, oid, lsn)
+        follower.truncate(oid, (lsn, ordinal))
+        event = {"epoch": self._epoch, "relation_oid": oid, "op": "truncate", "lsn": lsn, "ordinal": ordinal}
+        event |= {"xid": xid, "commit_time": commit_time, "old": None, "new": None, "unchanged": []}
+        key = write_avro(layout.key_schema, {"table_oid": follower.table.oid, "key": {}})
+        value = bytes.fromhex(layout.header) + write_avro(layout.value_schema, event)
+        for partition in range(self._topics.partitions(follower.table.topic)):
+            self._sink.send(follower.table.topic, key, value, partition)
+            follower.tally.events += 1
+        follower.tally.layouts.add(layout.header)
+        follower.tally.traits.add(Trait.MUTATION)
+
+    def _writer(self, follower: Follower, oid: int, lsn: Lsn) -> tuple[Encoder, Layout]:
+        route = self._routes.get(oid)
+        if route is None:
+            raise ProtocolError(f"A pgoutput change came before the Relation message of OID {oid}.")
+        if route.proved_since != follower.heaps[oid].since:
+            self._match(follower, oid, route, lsn)
+        inputs = (route.numbers, follower.table.shape, follower.heaps[oid].latest.attributes)
+        if route.writer is None or route.built_from != inputs:
+            shape = _event_shape(follower, oid, route)
+            route.built_from, route.writer = inputs, (Encoder(shape, follower.builder.delimiters), Layout.of(shape))
+        self.layouts.setdefault(route.writer[1].header, route.writer[1])
+        return route.writer
+
+    def _match(self, follower: Follower, oid: int, route: _Route, lsn: Lsn) -> None:
+        notes, relation = follower.heaps[oid], route.relation
+        if lsn >= notes.since:
+            numbers = follower.matchers[oid].match(relation, notes.latest.attributes, follower.types)
+            if numbers is None:
+                follower.renew("its columns changed in a way that the stream cannot follow")
+            elif not _sends_key(relation, numbers, follower.table.shape, _root_ids(follower, oid)):
+                follower.renew("its key or replica identity changed for a while")
+            else:
+                route.numbers, route.proved_since = numbers, notes.since
+                return
+        route.numbers = match_by_name(relation, notes.latest.attributes)
+
+    def _doubtful_enum(self, follower: Follower, oid: int, shape: Shape, text: bytearray, changes: Ints) -> str | None:
+        """A label that is new to us may have been added, used and renamed. Then its old text is in these rows.
+
+        With one new label, knowing every text in the rows rules that out. Two could have swapped names.
+        """
+        notes = follower.heaps[oid]
+        if notes.settled is notes.latest.attributes:
+            return None
+        for field, number in zip(shape.columns, self._routes[oid].numbers, strict=True):
+            now = notes.latest.attributes[number - 1]
+            known = notes.settled[number - 1].labels if number <= len(notes.settled) else follower.known_labels
+            new = now.labels.keys() - known.keys()
+            if field.id > 0 and new:
+                safe = {label for key, (label, _) in now.labels.items() if len(new) == 1 or key not in new}
+                if not safe.issuperset(_texts(shape, field, text, changes)):
+                    return field.name
+        return None
+
+
+def _texts(shape: Shape, column: Column, text: bytearray, changes: Ints) -> set[str]:
+    """The distinct values or array elements of one column, found by writing it as the key."""
+    as_text = replace(column, type=ColumnType(Kind.STRING, array=column.type.array))
+    probe = Shape(tuple(as_text if each is column else each for each in shape.columns), (column.id,))
+    schema, found = key_schema(probe), set[Any]()
+    for key in set(Encoder(probe).events(text, changes, avro_long(0), b"").records()[::2]):
+        value, rescued = read_avro(schema, key)["key"].values()
+        found.update(value if isinstance(value, list) else [value], (rescued or {}).values())
+    return found - {None}
+
+
+def _root_ids(follower: Follower, oid: int) -> dict[int, int]:
+    """The table's column id for each attnum of a heap. A leaf's differ from its root's."""
+    ids = {column.name: column.id for column in follower.table.shape.columns}
+    return {each.number: ids[each.name] for each in follower.heaps[oid].latest.columns if each.name in ids}
+
+
+def _sends_key(relation: Relation, numbers: Numbers, shape: Shape, ids: dict[int, int]) -> bool:
+    sent = {ids.get(n) for n, field in zip(numbers, relation.columns, strict=True) if field.in_identity}
+    return sent >= set(shape.key) if relation.identity == "f" else bool(shape.key) and sent == set(shape.key)
+
+
+def _event_shape(follower: Follower, oid: int, route: _Route) -> Shape:
+    shape, ids = follower.table.shape, _root_ids(follower, oid)
+    types = {column.id: column.type for column in shape.columns}
+    columns = tuple(
+        Column(ids[number], field.name, types[ids[number]]) if number in ids else Column(-place, field.name, STRING)
+        for place, (field, number) in enumerate(zip(route.relation.columns, route.numbers, strict=True), 1)
+    )
+    return Shape(columns, shape.key if {column.id for column in columns} >= set(shape.key) else ())

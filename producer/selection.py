@@ -1,0 +1,82 @@
+"""Which tables the pipeline follows. `--tables`, `tables add|remove` and ALTER PUBLICATION all become rules."""
+
+import difflib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from producer.source import Listing, Name
+from schemas.control import Table
+from schemas.control_state import ControlState, load_record
+from schemas.errors import UsageError
+from schemas.names import TablePattern
+
+# The record must stay within one Kafka message.
+_REMEMBERED = 2500
+_parse = cache(TablePattern.parse)
+
+
+@dataclass(frozen=True)
+class Selection:
+    configured: tuple[str, ...] = ()  # `--tables` at the last start
+    rules: tuple[tuple[str, bool], ...] = ()  # the last pattern that matches a table says whether to follow it
+    seen_rows: frozenset[int] = frozenset()  # of pg_publication_rel
+    published: frozenset[int] = frozenset()  # the relations that Walbrook itself added
+    left_paths: tuple[str, ...] = ()  # lake tables that nothing feeds now
+    left_topics: tuple[str, ...] = ()  # for `drop`
+
+    @classmethod
+    def stored_in(cls, state: ControlState) -> "Selection":
+        return load_record(cls, state.private["selection"]) if "selection" in state.private else cls()
+
+    def after_leaving(self, table: Table) -> "Selection":
+        paths = tuple(dict.fromkeys((table.path, *self.left_paths)))[:_REMEMBERED]
+        topics = tuple(dict.fromkeys((table.topic, *self.left_topics)))[:_REMEMBERED]
+        return replace(self, left_paths=paths, left_topics=topics)
+
+    def verdict(self, table: Name) -> bool | None:
+        matching = (follow for text, follow in reversed(self.rules) if _parse(text).matches(table.schema, table.name))
+        return next(matching, None)
+
+    def with_rules(self, patterns: Collection[str], follow: bool) -> "Selection":
+        kept = (rule for rule in self.rules if rule[0] not in patterns)
+        return replace(self, rules=(*kept, *((pattern, follow) for pattern in patterns)))
+
+    def reconfigured(self, patterns: Sequence[str]) -> "Selection":
+        """Only what changed in `--tables` counts, so that a restart does not undo `tables add` or `remove`."""
+        rules = tuple(rule for rule in self.rules if rule[0] in patterns or rule[0] not in self.configured)
+        new = [pattern for pattern in patterns if pattern not in self.configured]
+        return replace(self, configured=tuple(patterns), rules=rules).with_rules(new, True)
+
+    def with_publication(self, listing: Listing) -> "Selection":
+        """Follows the tables that someone else has added to the publication."""
+        rows = listing.publication.rows if listing.publication else {}
+        added = {
+            listing.root_of.get(oid)
+            for oid, row in rows.items()
+            if row not in self.seen_rows and oid not in self.published
+        }
+        names = [str(name) for oid, name in listing.roots.items() if oid in added and not self.verdict(name)]
+        return replace(self, seen_rows=frozenset(rows.values())).with_rules(names, True)
+
+
+def matching(patterns: Iterable[str], tables: Iterable[Name]) -> list[Name]:
+    parsed = [_parse(pattern) for pattern in patterns]
+    return [table for table in tables if any(pattern.matches(table.schema, table.name) for pattern in parsed)]
+
+
+def require_match(pattern: str, listing: Listing) -> None:
+    """A wildcard may wait for its tables, but not for its schema."""
+    parsed = _parse(pattern)
+    if matching([pattern], listing.roots.values()):
+        return
+    if parsed.is_wildcard and any(parsed.schema.fullmatch(schema) for schema in listing.schemas):
+        return
+    for partition, root in listing.partitions.items():
+        if parsed.matches(partition.schema, partition.name):
+            raise UsageError(f"{partition} is a partition: follow its root, {root}.")
+    names = {str(name).lower(): str(name) for name in listing.roots.values()}
+    names |= {f"{schema}.*".lower(): f"{schema}.*" for schema in listing.schemas}
+    near = difflib.get_close_matches(pattern.lower(), names, n=1, cutoff=0.5)
+    remedy = f"did you mean {names[near[0]]}?" if near else "write schema.table or schema.*, as the database spells it."
+    raise UsageError(f"No table matches {pattern}: {remedy}")

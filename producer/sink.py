@@ -1,0 +1,132 @@
+"""Writes to Kafka: events and copied rows idempotently, control records in transactions."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from producer.postgres import StoppingError
+from schemas.control_state import ControlState, dump_record
+from schemas.events import MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, write_avro
+from schemas.kafka import REQUEST_SECONDS, client_config
+from schemas.names import control_topic
+
+ANY_PARTITION = -1
+
+
+def into_pieces(value: bytes) -> list[bytes]:
+    if len(value) <= MAX_MESSAGE_BYTES:
+        return [value]
+    starts, message = range(0, len(value), MAX_MESSAGE_BYTES), uuid.uuid4().hex
+    pieces = (
+        {"message": message, "index": index, "count": len(starts), "data": value[start : start + MAX_MESSAGE_BYTES]}
+        for index, start in enumerate(starts)
+    )
+    return [PIECE_HEADER + write_avro(PIECE_SCHEMA, piece) for piece in pieces]
+
+
+class Sink:
+    """Sending blocks while Kafka is behind, which is what slows the readers down."""
+
+    def __init__(self, address: str, stop: threading.Event, *, reports_success: bool = False) -> None:
+        self._stop = stop
+        self._failure: KafkaError | None = None
+        self._producer = Producer(
+            client_config(address)
+            | {
+                "enable.idempotence": True,
+                "compression.type": "lz4",
+                "partitioner": "murmur2",
+                "linger.ms": 20,
+                "batch.num.messages": 20_000,
+                "queue.buffering.max.messages": 100_000,
+                "queue.buffering.max.kbytes": 32 << 10,
+                "message.timeout.ms": 0,
+                "delivery.report.only.error": not reports_success,
+                "on_delivery": self._note_failure,
+            }
+        )
+
+    def send_all(self, topic: str, keys: Iterable[bytes], values: Iterable[bytes]) -> None:
+        produce = self._producer.produce
+        for key, value in zip(keys, values, strict=True):
+            try:
+                produce(topic, value, key)
+            except BufferError:
+                self.send(topic, key, value)
+        self.poll()
+
+    def send(
+        self,
+        topic: str,
+        key: bytes,
+        value: bytes,
+        partition: int = ANY_PARTITION,
+        delivered: Callable[[int], None] | None = None,
+    ) -> None:
+        """`delivered` is given the message's offset."""
+
+        def report(error: KafkaError | None, message: Message) -> None:
+            self._note_failure(error, message)
+            if delivered and not self._failure:
+                delivered(message.offset() or 0)
+
+        while True:
+            try:
+                self._producer.produce(topic, value, key, partition, on_delivery=report)
+                return
+            except BufferError:
+                self.poll(0.01)
+
+    def poll(self, seconds: float = 0) -> None:
+        self._producer.poll(seconds)
+        if self._failure:
+            raise KafkaException(self._failure)
+        if self._stop.is_set():
+            raise StoppingError
+
+    def flush(self) -> None:
+        """Returns only if Kafka has everything; librdkafka's own flush also succeeds after failed deliveries."""
+        while self._producer.flush(0.2):
+            self.poll()
+        self.poll()
+
+    def close(self) -> None:
+        self._producer.purge()
+        self._producer.flush(0)
+
+    def _note_failure(self, error: KafkaError | None, _: Message) -> None:
+        self._failure = self._failure or error
+
+
+class ControlWriter:
+    """Making one fences any earlier producer of the pipeline, whose next cut then fails."""
+
+    def __init__(self, address: str, pipeline: str) -> None:
+        self._topic = control_topic(pipeline)
+        self._written: Mapping[str, Any] = {}
+        self._producer = Producer(
+            client_config(address)
+            | {"transactional.id": self._topic, "linger.ms": 1, "compression.type": "lz4", "retry.backoff.ms": 10}
+        )
+        self._producer.init_transactions(REQUEST_SECONDS)
+        self._producer.list_topics(self._topic, REQUEST_SECONDS)
+
+    def assume(self, state: ControlState) -> None:
+        """Notes which records the topic holds already, so that those that go away are deleted."""
+        keys = (f"{kind}/{oid}" for oid in state.tables for kind in ("table", "position"))
+        self._written = dict.fromkeys((*keys, *state.private))
+
+    def commit(self, records: Mapping[str, Any]) -> None:
+        """Makes the topic hold exactly these records of the producer's, by writing what differs."""
+        self._producer.begin_transaction()
+        for key in self._written.keys() - records.keys():
+            self._producer.produce(self._topic, None, key.encode(), 0)
+        for key in sorted(records, key="cut".__eq__):
+            before, record = self._written.get(key), records[key]
+            if before is not record and before != record:
+                self._producer.produce(self._topic, dump_record(record), key.encode(), 0)
+        self._producer.commit_transaction(REQUEST_SECONDS)
+        self._written = records

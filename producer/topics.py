@@ -1,0 +1,64 @@
+"""Makes, measures, trims and deletes the pipeline's topics."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+
+from schemas.kafka import REQUEST_SECONDS, client_config
+
+CONTROL_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(4 << 20), "min.cleanable.dirty.ratio": "0.3"}
+# Compaction would drop events that a cut has counted. Small segments let trimming free the disk.
+DATA_CONFIG = {"cleanup.policy": "delete", "segment.bytes": str(128 << 20)}
+
+
+class Topics:
+    def __init__(self, address: str) -> None:
+        self._admin = AdminClient(client_config(address))
+        self._partitions: dict[str, int] = {}
+
+    def ensure(self, names: Collection[str], partitions: int, config: Mapping[str, str]) -> None:
+        """Makes those that do not exist, and returns once each has a leader."""
+        if not names:
+            return
+        existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics
+        if new := [NewTopic(name, partitions, config=dict(config)) for name in names if name not in existing]:
+            for made in self._admin.create_topics(new, request_timeout=REQUEST_SECONDS).values():
+                made.result()
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while True:
+            existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics
+            counts = {name: len(existing[name].partitions) if name in existing else 0 for name in names}
+            self._partitions |= counts
+            try:
+                if not all(counts.values()):
+                    raise KafkaException(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART))
+                self.end_offsets(names)
+                return
+            except KafkaException:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+
+    def partitions(self, topic: str) -> int:
+        return self._partitions[topic]
+
+    def end_offsets(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        wanted = {TopicPartition(name, n): OffsetSpec.latest() for name in names for n in range(self._partitions[name])}
+        if not wanted:
+            return {}
+        answers = self._admin.list_offsets(
+            wanted, isolation_level=IsolationLevel.READ_UNCOMMITTED, request_timeout=REQUEST_SECONDS
+        )
+        ends = {(each.topic, each.partition): answer.result().offset for each, answer in answers.items()}
+        return {name: tuple(ends[name, n] for n in range(self._partitions[name])) for name in names}
+
+    def trim(self, topic: str, before: int) -> None:
+        for trimmed in self._admin.delete_records([TopicPartition(topic, 0, before)]).values():
+            trimmed.result()
+
+    def delete(self, names: Collection[str]) -> None:
+        if names:
+            for deleted in self._admin.delete_topics(list(names), request_timeout=REQUEST_SECONDS).values():
+                deleted.result()

@@ -1,0 +1,1 @@
+"""What both stages agree on: events, control records, the type map, names and settings."""

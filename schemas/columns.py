@@ -1,0 +1,94 @@
+"""The lake's column types, and the shape of a table."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+MAX_PRECISION = 38
+
+
+class Kind(StrEnum):
+    """Delta's own names for its types."""
+
+    BOOLEAN = "boolean"
+    SHORT = "short"
+    INTEGER = "integer"
+    LONG = "long"
+    FLOAT = "float"
+    DOUBLE = "double"
+    DECIMAL = "decimal"
+    DATE = "date"
+    TIMESTAMP_NTZ = "timestamp_ntz"
+    TIMESTAMP = "timestamp"
+    BINARY = "binary"
+    STRING = "string"
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    kind: Kind
+    precision: int = 0
+    scale: int = 0
+    array: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "ColumnType":
+        name = text.lower().replace(" ", "")
+        if array := re.fullmatch(r"array<(.+)>", name):
+            name = array[1]
+        if decimal := re.fullmatch(r"decimal\((\d+),(\d+)\)", name):
+            precision, scale = int(decimal[1]), int(decimal[2])
+            if max(1, scale) <= precision <= MAX_PRECISION:
+                return cls(Kind.DECIMAL, precision, scale, bool(array))
+        elif name in set(Kind) - {Kind.DECIMAL}:
+            return cls(Kind(name), array=bool(array))
+        choices = ", ".join("decimal(p,s) within 38 digits" if kind is Kind.DECIMAL else kind for kind in Kind)
+        raise ValueError(f"{text!r} is no Delta type; use {choices}, or array<...> of one")
+
+    @property
+    def element_name(self) -> str:
+        return f"decimal({self.precision},{self.scale})" if self.kind is Kind.DECIMAL else self.kind.value
+
+    def __str__(self) -> str:
+        return f"array<{self.element_name}>" if self.array else self.element_name
+
+    def holds(self, other: "ColumnType") -> bool:
+        """Whether every value of `other` is one of this type too."""
+        return (
+            (self.kind, self.array) == (other.kind, other.array)
+            and self.scale >= other.scale
+            and self.precision - self.scale >= other.precision - other.scale
+        )
+
+
+@dataclass(frozen=True)
+class Fill:
+    """What the rows that are older than a column hold in it."""
+
+    type: ColumnType
+    row: str  # an Avro row of this one column, in hex
+
+
+@dataclass(frozen=True)
+class Column:
+    id: int  # the attnum, which a rename keeps; negative for a column of an event that the table no longer has
+    name: str
+    type: ColumnType
+    fill: Fill | None = None
+    can_rescue: bool = True  # a source value may not fit, and so leave its text in `_rescued_data`
+
+
+@dataclass(frozen=True)
+class Shape:
+    columns: tuple[Column, ...]
+    key: tuple[int, ...]  # column ids; none makes the table a multiset of whole rows
+    partitioned: bool = False
+
+    @property
+    def key_columns(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.id in self.key)
+
+    @property
+    def identity(self) -> tuple[Column, ...]:
+        """The columns that tell which row an update or delete means."""
+        return self.key_columns or self.columns

@@ -1,0 +1,144 @@
+"""The records of the control topic. It is compacted: the newest record of each key is the pipeline's whole state."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from schemas.columns import Shape
+from schemas.lsn import Lsn
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One life of the producer. Its events count from `start` up to the start of the next."""
+
+    number: int
+    start: Lsn
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    id: str  # new each time a pipeline is made, since cut numbers then start again
+    name: str
+    system_identifier: str
+    database: str
+    slot: str
+    publication: str
+    epochs: tuple[Epoch, ...] = ()
+
+    @property
+    def owner(self) -> str:
+        """Who may replace a lake table: a pipeline of the same name on the same database."""
+        return f"{self.name}@{self.system_identifier}/{self.database}"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Kafka holds every change that committed before `lsn`. Its predecessor is `number - 1`."""
+
+    number: int
+    lsn: Lsn
+
+
+class Trait(StrEnum):
+    """What a run of events contains, so that the apply job can plan without reading them."""
+
+    MUTATION = "mutation"  # anything but an insert
+    UNCHANGED = "unchanged"  # an update that leaves out a large value
+    PIECES = "pieces"
+    RESET = "reset"  # a part came, went or started over, so some events may not count
+
+
+@dataclass(frozen=True)
+class Position:
+    """A table's share of the newest cut that changed it."""
+
+    cut: int
+    lsn: Lsn
+    offsets: tuple[int, ...]  # the end of each Kafka partition
+    events: int = 0
+    rescued: int = 0
+    held: bool = True  # the events so far do not add up to a state of the source table: wait for a later cut
+    traits: dict[Trait, int] = field(default_factory=dict)  # the newest cut with each
+    layouts: dict[str, int] = field(default_factory=dict)  # the newest cut with each, by header
+
+
+@dataclass(frozen=True)
+class Part:
+    """A plain table, or one leaf of a partitioned one.
+
+    In cut `since` its rows were replaced by those of `copy`, or by none. Its events count from `floor` on.
+    """
+
+    since: int = 0
+    floor: tuple[Lsn, int] | None = None  # commit LSN and ordinal; None until the copy is done
+    copy: str | None = None
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Some parts of a table under one snapshot. Its messages carry its id as their key."""
+
+    shape: Shape
+    first_offset: int
+    end_offset: int
+    expected_rows: int
+    rows: int = 0
+    size: int = 0
+    rescued: int = 0
+    has_pieces: bool = False
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    oid: int
+    schema: str
+    name: str
+    path: str  # below the lake's root
+    topic: str
+    shape: Shape
+    generation: int  # the cut in which it began
+    start: Position  # where the topic stood then
+    reason: str  # why it began
+    parts: dict[int, Part] = field(default_factory=dict)
+    live_copies: dict[str, Copy] = field(default_factory=dict)  # until the lake has them
+    copies: int = 0
+    paused: bool = False
+    error: str | None = None
+    waiting: str | None = None  # a delay that ends by itself
+
+
+@dataclass(frozen=True)
+class Staged:
+    """How much of a copy lies in the lake's folder, ready to be swapped in."""
+
+    end_offset: int
+    rows: int = 0
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Ack:
+    """What one lake table has committed, or why it cannot."""
+
+    path: str
+    generation: int = 0
+    cut: int = 0
+    lsn: Lsn = 0
+    offsets: tuple[int, ...] = ()
+    events: int = 0
+    version: int | None = None
+    rows: int | None = None
+    staged: dict[str, Staged] = field(default_factory=dict)
+    error: str | None = None
+    broken_generation: int | None = None  # asks the producer to replace this generation
+    broken_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The version in every table's ack is valid at `lsn`, except for the tables in `behind`."""
+
+    cut: int
+    lsn: Lsn
+    behind: frozenset[int]

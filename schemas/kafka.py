@@ -1,0 +1,81 @@
+"""How every part of Walbrook talks to Kafka."""
+
+import logging
+from typing import Any
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from schemas.control_state import ControlState
+from schemas.errors import UnreachableError
+from schemas.names import control_topic
+
+REQUEST_SECONDS = 30
+
+
+def client_config(address: str) -> dict[str, Any]:
+    return {
+        "bootstrap.servers": address,
+        "client.id": "walbrook",
+        "logger": logging.getLogger("librdkafka"),
+        "allow.auto.create.topics": False,
+        "socket.nagle.disable": True,
+        "reconnect.backoff.max.ms": 1000,
+    }
+
+
+def list_topics(address: str, seconds: float = 10) -> set[str]:
+    try:
+        return set(AdminClient(client_config(address)).list_topics(timeout=seconds).topics)
+    except KafkaException:
+        raise UnreachableError(f"Kafka does not answer at {address}: start it, or correct --kafka.") from None
+
+
+def new_consumer(address: str, pipeline: str) -> Consumer:
+    """A consumer that joins no group and stores no offsets."""
+    return Consumer(
+        client_config(address)
+        | {
+            "group.id": f"{pipeline}.reader",
+            "enable.auto.commit": False,
+            "auto.offset.reset": "earliest",
+            "enable.partition.eof": True,
+            "isolation.level": "read_committed",
+            "fetch.wait.max.ms": 100,
+        }
+    )
+
+
+class ControlReader:
+    """Follows a pipeline's control topic from its start."""
+
+    def __init__(self, address: str, pipeline: str) -> None:
+        self.state = ControlState()
+        self._address = address
+        self._consumer = new_consumer(address, pipeline)
+        self._topic = control_topic(pipeline)
+        self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
+        self._reached = -1
+
+    def poll(self, seconds: float) -> bool:
+        """Folds one record, or notes the end of the topic. False if neither came in time."""
+        message = self._consumer.poll(seconds)
+        if message is None:
+            return False
+        if error := message.error():
+            if error.code() != KafkaError._PARTITION_EOF:
+                raise KafkaException(error)
+            self._reached = message.offset() or 0
+        else:
+            self.state.fold((message.key() or b"").decode(), message.value())
+        return True
+
+    def catch_up(self) -> ControlState:
+        _, end = self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)
+        while self._reached < end:
+            if not self.poll(REQUEST_SECONDS):
+                raise UnreachableError(f"Kafka at {self._address} does not serve {self._topic}: check the broker.")
+        return self.state.frozen()
+
+    def close(self) -> None:
+        self._consumer.close()

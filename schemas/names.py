@@ -1,0 +1,109 @@
+"""PostgreSQL's names as users type them, and as topics, paths, Delta and Avro can hold them."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+RESCUED_COLUMN = "_rescued_data"
+PARTITION_COLUMN = "_partition"
+
+_PART = r'"(?:[^"]|"")+"|[^".,]+'
+_PATTERN = re.compile(rf"(?:({_PART})\.)?({_PART})")
+
+
+@dataclass(frozen=True)
+class TablePattern:
+    """`schema.table`, where `*` matches any text, except in double quotes. Letter case counts."""
+
+    text: str
+    schema: re.Pattern[str]
+    table: re.Pattern[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "TablePattern":
+        found = _PATTERN.fullmatch(text)
+        if not found:
+            raise ValueError(f'{text!r} is no table name; write schema.table or schema.*, with odd names in "quotes"')
+        return cls(text, _name_regex(found[1] or "public"), _name_regex(found[2]))
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.table.pattern.count(_ANY_TEXT) > 0
+
+    def matches(self, schema: str, table: str) -> bool:
+        return bool(self.schema.fullmatch(schema) and self.table.fullmatch(table))
+
+
+_ANY_TEXT = "(?s:.*)"
+
+
+def _name_regex(part: str) -> re.Pattern[str]:
+    if part.startswith('"'):
+        return re.compile(re.escape(part[1:-1].replace('""', '"')))
+    return re.compile(_ANY_TEXT.join(map(re.escape, part.split("*"))))
+
+
+def split_patterns(text: str) -> list[str]:
+    """Splits at the commas outside double quotes."""
+    return [item.strip() for item in re.findall(r'(?:"[^"]*"|[^,])+', text) if item.strip()]
+
+
+def display_name(schema: str, table: str) -> str:
+    """The name as a pattern that matches this table alone."""
+    return ".".join(
+        name if re.fullmatch(r"[\w$-]+", name) else '"' + name.replace('"', '""') + '"' for name in (schema, table)
+    )
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _legal(name: str, illegal: str) -> str:
+    """A changed name gains a hash of the original, so that two names never become one."""
+    legal = re.sub(illegal, "_", name)
+    return name if legal == name else f"{legal}-{short_hash(name)}"
+
+
+def lake_path(schema: str, table: str) -> str:
+    return "/".join(_legal(name, r"[^\w-]") for name in (schema, table))
+
+
+def control_topic(pipeline: str) -> str:
+    return f"{pipeline}.control"
+
+
+def copy_topic(pipeline: str) -> str:
+    return f"{pipeline}.copy"
+
+
+def table_topic(pipeline: str, schema: str, table: str, oid: int, taken: Iterable[str]) -> str:
+    topic = ".".join([pipeline, *(_legal(name, r"[^A-Za-z0-9_-]") for name in (schema, table))])
+
+    def as_kafka_compares(name: str) -> str:
+        return name.replace(".", "_").lower()
+
+    return f"{topic}-{oid}" if as_kafka_compares(topic) in map(as_kafka_compares, taken) else topic
+
+
+def delta_field_names(names: Sequence[str]) -> list[str]:
+    return _unique(names, lambda name: re.sub(r"[ ,;{}()=`\x00-\x1f]", "_", name))
+
+
+def avro_field_names(names: Sequence[str]) -> list[str]:
+    return _unique(names, lambda name: re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII))
+
+
+def _unique(names: Sequence[str], make_legal: Callable[[str], str]) -> list[str]:
+    """Unique whatever the letter case, as Spark needs. Names that are legal already have the first pick."""
+    taken = {RESCUED_COLUMN, PARTITION_COLUMN, "_metadata"}
+    chosen: dict[int, str] = {}
+    for index, name in sorted(enumerate(names), key=lambda item: make_legal(item[1]) != item[1]):
+        candidate, attempt = make_legal(name), 1
+        while candidate.casefold() in taken:
+            attempt += 1
+            candidate = f"{make_legal(name)}_{attempt}"
+        taken.add(candidate.casefold())
+        chosen[index] = candidate
+    return [chosen[index] for index in range(len(names))]

@@ -1,0 +1,65 @@
+"""What `walbrook status --json` prints."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, Field
+
+from schemas.lsn import Lsn, parse_lsn
+from schemas.names import display_name
+
+
+class TableState(StrEnum):
+    PENDING = "PENDING"
+    SNAPSHOT = "SNAPSHOT"
+    CATCHUP = "CATCHUP"
+    STREAMING = "STREAMING"
+    PAUSED = "PAUSED"
+    ERRORED = "ERRORED"
+
+
+class CopyStatus(BaseModel):
+    rows: int
+    expected_rows: int  # the planner's estimate
+
+
+class TableStatus(BaseModel):
+    model_config = {"serialize_by_alias": True, "validate_by_name": True}
+
+    schema_name: str = Field(alias="schema")
+    table: str
+    state: TableState
+    path: str
+    topic: str
+    applied_lsn: str | None
+    version: int | None
+    rows: int | None
+    queued_events: int
+    rescued_values: int
+    copies: int
+    copy_reason: str
+    copying: CopyStatus | None
+    waiting: str | None
+    error: str | None
+
+    def __str__(self) -> str:
+        return display_name(self.schema_name, self.table)
+
+    def has_reached(self, lsn: Lsn) -> bool:
+        is_sound = self.state in (TableState.STREAMING, TableState.PAUSED)
+        return is_sound and self.applied_lsn is not None and parse_lsn(self.applied_lsn) >= lsn
+
+
+class PipelineStatus(BaseModel):
+    name: str
+    kafka: str
+    slot: str
+    cut_lsn: str | None  # Kafka has all before it
+    batch_lsn: str | None  # the apply job has seen all before it
+    confirmed_lsn: str | None
+    lag_seconds: float
+    error: str | None
+    tables: list[TableStatus]
+
+
+class Status(BaseModel):
+    pipelines: list[PipelineStatus]

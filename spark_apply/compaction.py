@@ -1,0 +1,33 @@
+"""Merges small files and purges mostly deleted ones, so that the cost of a commit stays flat."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from spark_apply.data_files import DataFile
+from spark_apply.lake import LakeTable
+
+_FILES_PER_MERGE = 16
+_LARGE_BYTES = 32 << 20
+_SMALLEST_TIER_BYTES = 128 << 10
+
+
+def worth_merging(files: Iterable[DataFile]) -> list[DataFile]:
+    """Files merge with others of their size, so that a row is rewritten only a few times in its life."""
+    tiers = defaultdict(list)
+    for file in files:
+        live_bytes = file.size * file.rows // (file.rows + file.deleted_rows)
+        if file.size >= _LARGE_BYTES and file.deleted_rows > file.rows:
+            return [file]
+        if live_bytes < _LARGE_BYTES:
+            tier = math.ceil(math.log(max(live_bytes / _SMALLEST_TIER_BYTES, 1), _FILES_PER_MERGE))
+            tiers[file.part, tier].append(file)
+    return next((tier for tier in tiers.values() if len(tier) >= _FILES_PER_MERGE), [])
+
+
+def compact(lake: LakeTable) -> None:
+    delta, shape = lake.delta, lake.delta.shape
+    if shape and (files := worth_merging(delta.files)):
+        tasks = math.ceil(sum(file.size for file in files) / (4 * _LARGE_BYTES))
+        merged = delta.write(delta.read(files, shape, shape).coalesce(tasks), shape)
+        delta.commit_compaction([*set(delta.files).difference(files), *merged])

@@ -1,0 +1,58 @@
+"""A shape as Delta stores it."""
+
+from typing import Any
+
+from schemas.columns import ColumnType, Shape
+from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN, delta_field_names
+from spark_apply.rows import conform
+
+
+def field_names(shape: Shape) -> list[str]:
+    return delta_field_names([column.name for column in shape.columns])
+
+
+def partition_columns(shape: Shape) -> list[str]:
+    return [PARTITION_COLUMN] if shape.partitioned else []
+
+
+def delta_schema(shape: Shape) -> dict[str, Any]:
+    def field(name: str, kind: Any, source_name: str | None = None) -> dict[str, Any]:
+        metadata = {} if source_name in (None, name) else {"source_name": source_name}
+        return {"name": name, "type": kind, "nullable": True, "metadata": metadata}
+
+    def delta_type(kind: ColumnType) -> Any:
+        return {"type": "array", "elementType": kind.element_name, "containsNull": True} if kind.array else str(kind)
+
+    columns = zip(field_names(shape), shape.columns, strict=True)
+    fields = [field(name, delta_type(column.type), column.name) for name, column in columns]
+    fields += [field(RESCUED_COLUMN, "string"), *(field(name, "long") for name in partition_columns(shape))]
+    return {"type": "struct", "fields": fields}
+
+
+def to_lake(shape: Shape) -> list[str]:
+    columns = zip(shape.columns, field_names(shape), strict=True)
+    return [
+        *(f"c{column.id} as `{name}`" for column, name in columns),
+        f"to_json(rescued) as {RESCUED_COLUMN}",
+        *(f"part as {name}" for name in partition_columns(shape)),
+    ]
+
+
+def from_lake(stored: Shape, wanted: Shape) -> list[str]:
+    names = field_names(stored)
+    rescued = f"if({RESCUED_COLUMN} is null, null, from_json({RESCUED_COLUMN}, 'map<string, string>'))"
+    part = PARTITION_COLUMN if stored.partitioned else "0L"
+    return [*conform(stored.columns, wanted.columns, lambda place: f"`{names[place]}`", rescued), f"{part} as part"]
+
+
+def files_stay_valid(stored: Shape, wanted: Shape) -> bool:
+    """Whether files written under one shape read rightly under another: only columns of NULLs were added.
+
+    Column mapping and type widening would allow more, but Polars and deltalake cannot read tables that use them.
+    """
+
+    def physical(shape: Shape) -> list[tuple[object, ...]]:
+        return [(c.id, c.name, c.type, name) for c, name in zip(shape.columns, field_names(shape), strict=True)]
+
+    count = len(stored.columns)
+    return physical(wanted)[:count] == physical(stored) and not any(column.fill for column in wanted.columns[count:])

@@ -1,0 +1,100 @@
+"""Takes every table to the newest cut, side by side, and acks."""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from confluent_kafka import Producer
+from pyspark.sql import SparkSession
+
+from schemas.control import Batch, Table
+from schemas.control_state import ControlState, dump_record
+from schemas.kafka import client_config
+from schemas.names import control_topic
+from schemas.settings import Settings
+from spark_apply.reading import KafkaReader
+from spark_apply.worker import Step, TableWorker
+
+
+class Scheduler:
+    def __init__(self, spark: SparkSession, settings: Settings, kafka: str, reader: KafkaReader) -> None:
+        self._spark = spark
+        self._reader = reader
+        self._root = Path(settings.lake_root)
+        self._topic = control_topic(settings.name)
+        self._acks = Producer(
+            client_config(kafka) | {"enable.idempotence": True, "linger.ms": 1, "message.timeout.ms": 0}
+        )
+        self._pools = {
+            slow: ThreadPoolExecutor(settings.apply_threads, "table", self._enter_pool, (slow,))
+            for slow in (False, True)
+        }
+        self._state = ControlState()
+        self._turn = threading.Lock()
+        # By path, not by table: when one table takes over another's path, their writes must not overlap.
+        self._workers: dict[str, TableWorker] = {}
+        self._running: dict[str, Future[None]] = {}
+        self._sent: dict[str, object] = {}
+
+    def take_records(self, records: Iterable[tuple[str, bytes | None]]) -> None:
+        with self._turn:
+            for key, value in records:
+                self._state.fold(key, value)
+        self.advance()
+
+    def advance(self) -> None:
+        with self._turn:
+            control = self._state.frozen()
+            if control.cut is None:
+                return
+            paths = {table.path for table in control.tables.values()}
+            self._running = {path: task for path, task in self._running.items() if not task.done()}
+            self._workers = {
+                path: each for path, each in self._workers.items() if path in paths or path in self._running
+            }
+            for path in paths - self._workers.keys():
+                self._workers[path] = TableWorker(self._spark, self._reader, self._root / path)
+            # A table that has just been opened may turn out to have changes waiting.
+            for _ in range(2):
+                wait([task for table in control.tables.values() if (task := self._start(control, table))])
+
+            for oid in control.acks.keys() - control.tables.keys():
+                self._send(f"ack/{oid}", None)
+            behind = frozenset(oid for oid, table in control.tables.items() if not self._is_at_cut(control, table))
+            self._send("batch", Batch(control.cut.number, control.cut.lsn, behind))
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+        self._acks.flush(5)
+
+    def _start(self, control: ControlState, table: Table) -> Future[None] | None:
+        """Gives the task if the batch should wait for it."""
+        worker = self._workers[table.path]
+        if table.path in self._running and not self._running[table.path].done():
+            return None
+        step = worker.next_step(table, control.positions[table.oid])
+        if step is None:
+            return None
+        task = self._running[table.path] = self._pools[step.is_slow].submit(self._run, worker, step, control, table)
+        return None if step.is_slow else task
+
+    def _run(self, worker: TableWorker, step: Step, control: ControlState, table: Table) -> None:
+        worker.take(step, control, table)
+        self._send(f"ack/{table.oid}", worker.ack)
+
+    def _is_at_cut(self, control: ControlState, table: Table) -> bool:
+        worker = self._workers[table.path]
+        # The batch record vouches for the acks before it.
+        is_acked = self._sent.get(f"ack/{table.oid}") == worker.ack
+        return is_acked and worker.has_applied(table, control.positions[table.oid])
+
+    def _send(self, key: str, record: object | None) -> None:
+        if key not in self._sent or self._sent[key] != record:
+            self._acks.produce(self._topic, None if record is None else dump_record(record), key.encode(), 0)
+            self._sent[key] = record
+        self._acks.poll(0)
+
+    def _enter_pool(self, slow: bool) -> None:
+        self._spark.sparkContext.setLocalProperty("spark.scheduler.pool", "slow" if slow else "batches")

@@ -1,0 +1,54 @@
+"""The Spark session of the apply job."""
+
+from pyspark import SparkConf, SparkContext
+from pyspark.sql import SparkSession
+
+# The lake is only right with these.
+_REQUIRED = {
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.caseSensitive": "false",
+    "spark.sql.avro.datetimeRebaseModeInRead": "CORRECTED",
+    "spark.sql.parquet.datetimeRebaseModeInRead": "CORRECTED",
+    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
+    "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
+}
+# `--conf` overrides these.
+_DEFAULTS = {
+    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+    "spark.sql.catalogImplementation": "in-memory",
+    "spark.scheduler.mode": "FAIR",
+    "spark.ui.showConsoleProgress": "false",
+    # Most batches are small, so fixed costs are what counts.
+    "spark.sql.adaptive.enabled": "false",
+    "spark.sql.artifact.isolation.enabled": "false",
+    "spark.sql.codegen.cache.maxEntries": "4000",
+    "spark.sql.constraintPropagation.enabled": "false",
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
+    "spark.sql.ui.explainMode": "simple",
+    "spark.sql.ui.retainedExecutions": "20",
+    "spark.ui.retainedJobs": "50",
+    "spark.ui.retainedStages": "50",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.sql.streaming.pollingDelay": "50ms",
+    "spark.sql.streaming.minBatchesToRetain": "2",
+    "spark.databricks.delta.snapshotPartitions": "1",
+    # Rows can be large.
+    "spark.sql.parquet.columnarReaderBatchSize": "512",
+    "spark.hadoop.parquet.page.size.row.check.min": "1",
+    # Smaller files let keys rule more of them out.
+    "spark.sql.files.maxRecordsPerFile": "1000000",
+}
+
+
+def start_session(pipeline: str) -> SparkSession:
+    # Only with the JVM up does SparkConf show what spark-submit was given.
+    SparkContext._ensure_initialized()
+    conf = SparkConf().setAll(list(_REQUIRED.items()))
+    for key, value in _DEFAULTS.items():
+        conf.setIfMissing(key, value)
+    spark = SparkSession.builder.config(conf=conf).appName(f"walbrook-{pipeline}").getOrCreate()
+    if not spark.sparkContext.getConf().contains("spark.sql.shuffle.partitions"):
+        spark.conf.set("spark.sql.shuffle.partitions", 2 * spark.sparkContext.defaultParallelism)
+    return spark

@@ -1,0 +1,3 @@
+from walbrook.cli import main
+
+main()

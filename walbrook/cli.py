@@ -1,0 +1,71 @@
+"""The `walbrook` command. Commands import their heavy parts late, so that `status` answers at once."""
+
+import logging
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from schemas.errors import WalbrookError
+from walbrook.commands import apply, check, demo, drop, run, status, tables, tail, wait
+from walbrook.terminal import LogHandler, printable
+
+app = typer.Typer(
+    help="Keeps Delta Lake tables equal to PostgreSQL tables.",
+    epilog="Exit status: 0 done; 1 a table is behind or stopped; 2 bad usage or settings; 3 cannot reach a service.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    demo.demo,
+    run.run,
+    run.produce,
+    apply.apply,
+    check.check,
+    status.status,
+    wait.wait,
+    tail.tail,
+    drop.drop,
+):
+    app.command()(command)
+app.add_typer(tables.app, name="tables")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("walbrook"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    logging.basicConfig(level=logging.WARNING, handlers=[LogHandler()])
+    for package in ("walbrook", "producer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # It reports every failed attempt to connect; we say once that Kafka is away.
+    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+
+
+def _interrupt(*_: object) -> None:
+    """Once: a second signal must not cut the clean-up short."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(prog_name="walbrook")
+    except WalbrookError as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,48 @@
+"""The commands' side of the HTTP API."""
+
+from typing import Any
+
+import httpx
+
+from schemas.errors import UnreachableError, UsageError
+from schemas.lsn import Lsn, parse_lsn
+from schemas.settings import Settings
+from schemas.status import PipelineStatus, Status
+
+COMMAND_SECONDS = 60
+
+
+class NotRunningError(UnreachableError):
+    pass
+
+
+class Client:
+    def __init__(self, settings: Settings, url: str | None) -> None:
+        address = url or settings.listen
+        self._url = address if "://" in address else f"http://{address}"
+        if not self._url.startswith("http://"):
+            raise UsageError("Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083.")
+        # Plain HTTP needs no certificates, and loading them would double the time of `status`.
+        self._http = httpx.Client(verify=False, trust_env=False, timeout=2 * COMMAND_SECONDS + 10)
+
+    def status(self) -> Status:
+        return Status.model_validate(self.request("GET", "/status"))
+
+    def pipeline(self) -> PipelineStatus:
+        return self.status().pipelines[0]
+
+    def barrier(self, seconds: float) -> Lsn:
+        return parse_lsn(self.request("POST", "/barrier", {"seconds": seconds})["lsn"])
+
+    def request(self, method: str, path: str, body: Any = None) -> Any:
+        try:
+            response = self._http.request(method, self._url.rstrip("/") + path, json=body)
+        except httpx.InvalidURL:
+            raise UsageError("Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083.") from None
+        except httpx.TransportError:
+            raise NotRunningError(f"Nothing answers at {self._url}: start `walbrook run`, or correct --url.") from None
+        if response.headers.get("server") != "walbrook":
+            raise NotRunningError(f"Another program answers at {self._url}: correct --url.")
+        if response.is_error:
+            raise (UsageError if response.is_client_error else UnreachableError)(response.json()["message"])
+        return response.json()

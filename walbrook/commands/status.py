@@ -1,0 +1,39 @@
+"""`walbrook status`."""
+
+import typer
+from rich.console import Console
+
+from schemas.errors import WalbrookError
+from schemas.settings import Settings
+from schemas.status import PipelineStatus, TableState
+from walbrook.client import Client
+from walbrook.options import AsJson, Url, with_settings
+from walbrook.terminal import headline, printable, status_table
+
+
+@with_settings()
+def status(settings: Settings, url: Url = None, as_json: AsJson = False) -> None:
+    """Show each table's state and position.
+
+    Exits 1 if a table is stopped, or the producer has a fault.
+    """
+    report = Client(settings, url).status()
+    if as_json:
+        print(report.model_dump_json(indent=2))
+    else:
+        for pipeline in report.pipelines:
+            _show(pipeline)
+    if any(pipeline.error or any(table.error for table in pipeline.tables) for pipeline in report.pipelines):
+        raise typer.Exit(WalbrookError.exit_status)
+
+
+def _show(pipeline: PipelineStatus) -> None:
+    print(headline(pipeline))
+    if pipeline.error:
+        print(printable(pipeline.error))
+    console = Console()
+    Console(width=None if console.is_terminal else 1000).print(status_table(pipeline.tables))
+    for table in pipeline.tables:
+        is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
+        if note := table.error or table.waiting or (is_copied_again and f"Copied again, since {table.copy_reason}."):
+            print(printable(f"{table}: {note}"))

@@ -1,0 +1,31 @@
+"""Whether the lake has reached a position."""
+
+from schemas.errors import WalbrookError
+from schemas.lsn import Lsn, parse_lsn
+from schemas.status import PipelineStatus, TableState, TableStatus
+
+_NAMED = 5
+
+
+def still_behind(pipeline: PipelineStatus, lsn: Lsn) -> str | None:
+    """What is worth waiting for, or None. Once only stopped tables are behind, this raises an error."""
+    behind = [table for table in pipeline.tables if not table.has_reached(lsn)]
+    stopped = [table for table in behind if table.state in (TableState.ERRORED, TableState.PAUSED)]
+    if moving := [table for table in behind if table not in stopped]:
+        return pipeline.error or _list(moving)
+    if parse_lsn(pipeline.batch_lsn or "0/0") < lsn:
+        return pipeline.error or "The apply job has not reported yet: is it running?"
+    if stopped:
+        raise WalbrookError(_list(stopped))
+    return None
+
+
+def _list(tables: list[TableStatus]) -> str:
+    more = [f"And {len(tables) - _NAMED} more."] if len(tables) > _NAMED else []
+    return " ".join([*map(_describe, tables[:_NAMED]), *more])
+
+
+def _describe(table: TableStatus) -> str:
+    if table.state is TableState.PAUSED:
+        return f"{table} is paused: run `walbrook tables resume {table}`."
+    return f"{table} is {table.state}. {table.error or table.waiting or ''}".strip()

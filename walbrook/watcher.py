@@ -1,0 +1,74 @@
+"""Tells the user of a running pipeline what its tables are doing."""
+
+import logging
+
+from rich.filesize import pick_unit_and_suffix
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from schemas.status import PipelineStatus, TableState, TableStatus
+from walbrook.terminal import messages, printable
+
+log = logging.getLogger(__name__)
+
+_MOST_BARS = 12
+
+
+class _RateColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        unit, suffix = pick_unit_and_suffix(int(task.speed or 0), ["", "k", "M"], 1000)
+        return Text(f"{(task.speed or 0) / unit:.1f}{suffix} rows/s")
+
+
+class Watcher:
+    """A bar for each copy on a terminal, and a line for each table that settles."""
+
+    def __init__(self) -> None:
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.completed:,} rows"),
+            _RateColumn(),
+            TimeRemainingColumn(),
+            console=messages,
+            transient=True,
+            disable=not messages.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._states: dict[str, TableState] = {}
+
+    def show(self, pipeline: PipelineStatus) -> None:
+        self._show_copies([table for table in pipeline.tables if table.state is TableState.SNAPSHOT])
+        for table in pipeline.tables:
+            if self._states.get(table.path) != table.state:
+                self._announce(table)
+        self._states = {table.path: table.state for table in pipeline.tables}
+
+    def close(self) -> None:
+        self._show_copies([])
+
+    def _announce(self, table: TableStatus) -> None:
+        match table.state:
+            case TableState.STREAMING:
+                log.info("%s is streaming into %s (rows: %s)", table, table.path, f"{table.rows or 0:,}")
+            case TableState.ERRORED:
+                log.warning("%s is stopped. %s", table, table.error)
+            case TableState.SNAPSHOT:
+                log.info("Copying %s, since %s", table, table.copy_reason)
+            case TableState.PAUSED:
+                log.info("%s is paused", table)
+
+    def _show_copies(self, tables: list[TableStatus]) -> None:
+        under_way = [(printable(str(table)), table.copying) for table in tables if table.copying and table.copying.rows]
+        copies = dict(under_way[:_MOST_BARS])
+        had_bars = bool(self._tasks)
+        for name in self._tasks.keys() - copies.keys():
+            self._bars.remove_task(self._tasks.pop(name))
+        for name, copy in copies.items():
+            if name not in self._tasks:
+                self._tasks[name] = self._bars.add_task(name, total=None, completed=copy.rows)
+            # The total is an estimate, which the copy may pass.
+            total = max(copy.expected_rows, copy.rows + 1) if copy.expected_rows else None
+            self._bars.update(self._tasks[name], completed=copy.rows, total=total)
+        if had_bars != bool(copies):
+            (self._bars.start if copies else self._bars.stop)()
