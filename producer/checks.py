@@ -59,7 +59,7 @@ def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
     others = {
         "max_replication_slots": "select count(*) from pg_replication_slots where slot_name <> %s and not temporary",
         "max_wal_senders": """select count(*) from pg_stat_replication where application_name <> 'walbrook'
-                              and pid is distinct from (select active_pid from pg_replication_slots where slot_name = %s)""",
+            and pid is distinct from (select active_pid from pg_replication_slots where slot_name = %s)""",
     }
     for limit, query in others.items():
         needed = one_row(connection, query, [settings.slot_name])[0] + _SLOTS_NEEDED

@@ -175,13 +175,13 @@ class CopyRound(threading.Thread):
         query = (
             "select pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int, pg_table_size(%(oid)s::oid)"
         )
-        sizes = [(heap, *one_row(connection, query, {"oid": heap.oid})) for heap in job.heaps if job.takes_rows]
-        total = sum(size or 0 for _, _, size in sizes)
+        sizes = {heap: one_row(connection, query, {"oid": heap.oid}) for heap in job.heaps if job.takes_rows}
+        total = sum(size or 0 for _, size in sizes.values())
         if job.size_limit is not None and total > job.size_limit:
             raise TooLargeForAutomaticCopyError(total)
         range_size = min(max(total // self._settings.copy_connections, _SMALLEST_RANGE), _LARGEST_RANGE)
         ranges = []
-        for heap, pages, size in sizes:
+        for heap, (pages, size) in sizes.items():
             starts = range(0, pages or 1, math.ceil((pages or 1) / math.ceil((size or 1) / range_size)))
             ranges += [_Range(job, heap, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
         job.unfinished_ranges = len(ranges) + 1

@@ -1,4 +1,4 @@
-"""The control topic as the apply job sees it, with its acks. Status is read from here, so it shows only what is stored."""
+"""The control topic as the apply job sees it. Status is read from here, so it shows only what is stored."""
 
 import logging
 import threading

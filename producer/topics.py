@@ -45,7 +45,8 @@ class Topics:
         return self._partitions[topic]
 
     def end_offsets(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
-        wanted = {TopicPartition(name, n): OffsetSpec.latest() for name in names for n in range(self._partitions[name])}
+        latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        wanted = {TopicPartition(name, n): latest for name in names for n in range(self._partitions[name])}
         if not wanted:
             return {}
         answers = self._admin.list_offsets(

@@ -81,7 +81,7 @@ def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
         return Refusal(
             f"The publication sends only some rows or columns of {name}",
             statement(
-                "ALTER PUBLICATION {} DROP TABLE {}; ALTER PUBLICATION {} ADD TABLE {}", *[publication.name, table] * 2
+                "ALTER PUBLICATION {0} DROP TABLE {1}; ALTER PUBLICATION {0} ADD TABLE {1}", publication.name, table
             ),
         )
     if not heap.membership and publication and not publication.is_owned:

@@ -77,7 +77,8 @@ class ControlState:
 
     def frozen(self) -> "ControlState":
         """A copy that later records leave alone."""
-        return replace(self, **{name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
+        copies: dict[str, Any] = {name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)}
+        return replace(self, **copies)
 
 
 def _put(records: dict[Any, Record], key: int | str, record: Record | None) -> None:

@@ -153,7 +153,7 @@ class DeltaTable:
         txn = self._log.startTransaction(self._jvm.none, self._jvm.some(self._snapshot))
         if shape != self.shape:
             new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
-            metadata = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
+            metadata: dict[str, Any] = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
             ours = {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
             metadata = metadata | {
                 "schemaString": json.dumps(delta_schema(shape)),

@@ -133,5 +133,6 @@ class TableWorker:
         if self._failures >= _FAILURES_BEFORE_ERROR:
             lines = str(error).splitlines() or [type(error).__name__]
             cause = next((line for line in reversed(lines) if line.startswith(("Caused by", ": "))), lines[0])
-            message = f"Writing the lake table failed ({cause.strip(': ')[:300]}), and is tried again: see the apply job's log."
+            cause = cause.strip(": ")[:300]
+            message = f"Writing the lake table failed ({cause}), and is tried again: see the apply job's log."
             self.ack = replace(self.ack, error=message)
