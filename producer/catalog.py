@@ -9,7 +9,7 @@ import numpy as np
 
 from producer import catalog_sql
 from producer.encoding.kernel import Ints
-from producer.postgres import Connection, one_row
+from producer.postgres import Connection, codec_of, one_row
 from producer.source import Attribute, Heap, Listing, Name, PgType, Publication, Reading, SourceTable, UniqueIndex
 
 PUBLICATION_COMMENT = "Made by Walbrook"
@@ -79,7 +79,7 @@ class Catalog:
             if remember:
                 self._watched = [*members, *types.composite_relations]
                 self._stamp = self._take_stamp()
-        tables = {oid: SourceTable(heaps[oid], {}) for oid in sorted(roots)}
+        tables = {oid: SourceTable(heaps[oid], {}, codec_of(self._connection)) for oid in sorted(roots)}
         for oid, heap in heaps.items():
             if heap.kind != "p":
                 tables[listing.root_of[oid]].heaps[oid] = heap

@@ -204,7 +204,8 @@ class CopyRound(threading.Thread):
         if part.end_page is not None:
             bounds.append(sql.SQL("ctid < {}::tid").format(f"({part.end_page},0)"))
         columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in job.encoder.shape.columns)
-        query = sql.SQL("copy (select {} from only {} where {}) to stdout")
+        unconverted = " (encoding 'SQL_ASCII')" if job.encoder.dialect.codec else ""
+        query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted)
         run_until_stopped(connection, query.format(columns, table, sql.SQL(" and ").join(bounds)), self.stop)
 
         head = header_of(copy_schema(job.encoder.shape)) + avro_long(part.heap.oid)

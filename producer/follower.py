@@ -97,7 +97,6 @@ class Follower:
         self.tally = Tally()
         self.refusals: dict[int, Refusal] = {}
         self._publishing_problem: str | None = None
-        self._key: frozenset[str] = frozenset()
         self._jobs: list[CopyJob] = []
         self._failures: list[str] = []
         self._retry_at = 0.0
@@ -112,8 +111,7 @@ class Follower:
         """Takes in a new reading of the catalog."""
         name = source.root.name
         overrides = self._settings.of_table(name.schema, name.name).types
-        self.source, self.types, self.builder = source, types, ShapeBuilder(source.root, types, overrides)
-        self._key = verdict.key
+        self.source, self.types, self.builder = source, types, ShapeBuilder(source, types, verdict.key, overrides)
         self.table = replace(self.table, schema=name.schema, name=name.name)
         usable = {oid: heap for oid, heap in source.heaps.items() if heap.membership}
         drifts = {oid: heap_drift(self.heaps[oid].latest, usable[oid]) for oid in usable.keys() & self.heaps.keys()}
@@ -155,12 +153,12 @@ class Follower:
     def _take_shape(self, copied: list[Heap], overridden: set[str]) -> str | None:
         before = self.table.shape
         fills: dict[int, Fill | None] = {column.id: column.fill for column in before.columns}
-        after = self.builder.build(self._key, self.notes.widened, fills)
+        after = self.builder.build(self.notes.widened, fills)
         reason = shape_drift(before, after, overridden)
         for column in (column for column in after.columns if column.id not in fills):
             fill = self.builder.fill(column, copied)
             reason, fills[column.id] = (fill, None) if isinstance(fill, str) else (reason, fill)
-        self._set_shape(self.builder.build(self._key, self.notes.widened, fills))
+        self._set_shape(self.builder.build(self.notes.widened, fills))
         return reason
 
     def _set_shape(self, shape: Shape) -> None:
@@ -179,7 +177,7 @@ class Follower:
             log.info("Copying %s again: %s", self, reason)
         self.notes = replace(self.notes, is_complete=False)
         self.table = replace(self.table, generation=self._clock.next_cut, start=self.position, reason=reason)
-        self._set_shape(self.builder.build(self._key, self.notes.widened, {}))
+        self._set_shape(self.builder.build(self.notes.widened, {}))
         for heap in list(self.heaps.values()):
             self._start_over(heap.latest)
 
@@ -264,7 +262,7 @@ class Follower:
         automatic = not (notes.is_new or notes.is_requested or notes.is_complete)
         job = CopyJob(
             [heap.name for heap in heaps],
-            Encoder(shape, self.builder.delimiters),
+            Encoder(shape, self.builder.dialect),
             takes_rows=self._takes_rows,
             size_limit=self._settings.max_automatic_copy if automatic else None,
             can_widen=self.builder.can_widen,

@@ -122,7 +122,7 @@ class Relation:
     columns: tuple[RelationColumn, ...]
 
 
-def parse_relation(body: bytes) -> Relation:
+def parse_relation(body: bytes, codec: str) -> Relation:
     try:
         _schema, _name, rest = body.split(b"\0", 2)
         identity, count = struct.unpack_from(">cH", rest)
@@ -130,7 +130,7 @@ def parse_relation(body: bytes) -> Relation:
         for _ in range(count):
             name_end = rest.index(b"\0", at + 1)
             type_oid, _modifier = struct.unpack_from(">Ii", rest, name_end + 1)
-            columns.append(RelationColumn(rest[at + 1 : name_end].decode(), type_oid, bool(rest[at] & 1)))
+            columns.append(RelationColumn(rest[at + 1 : name_end].decode(codec), type_oid, bool(rest[at] & 1)))
             at = name_end + 9
         if at != len(rest):
             raise ValueError("bytes follow its last column")

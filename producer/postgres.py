@@ -9,6 +9,7 @@ from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq.abc import PGresult
 
+from producer.encoding.charsets import stored_codec
 from schemas.errors import UnreachableError, UsageError
 from schemas.lsn import Lsn, parse_lsn
 
@@ -93,6 +94,10 @@ def connect(dsn: str, *, replication: bool = False) -> Connection:
     return connection
 
 
+def codec_of(connection: Connection) -> str | None:
+    return stored_codec(connection.info.parameter_status("server_encoding") or "")
+
+
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].strip().rstrip(".") or type(error).__name__
 
@@ -106,10 +111,10 @@ def barrier(connection: Connection) -> Lsn:
     return parse_lsn(one_row(connection, "select pg_logical_emit_message(true, 'walbrook', '')::text")[0])
 
 
-def run_until_stopped(connection: Connection, command: sql.Composable, stop: threading.Event) -> PGresult:
+def run_until_stopped(connection: Connection, command: sql.Composable | bytes, stop: threading.Event) -> PGresult:
     """Runs a command that may wait for long, or begin a copy. psycopg's cursors allow neither."""
     pgconn = connection.pgconn
-    pgconn.send_query(command.as_bytes(connection))
+    pgconn.send_query(command if isinstance(command, bytes) else command.as_bytes(connection))
     while pgconn.flush() or pgconn.is_busy():
         if stop.is_set():
             connection.cancel_safe()

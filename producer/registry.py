@@ -11,7 +11,7 @@ from producer.catalog import Catalog
 from producer.encoding.kernel import Ints
 from producer.follower import FIRST_COPY, Follower, HeapNotes, Notes
 from producer.paths import free_path, path_moves
-from producer.postgres import Connection, StoppingError, barrier
+from producer.postgres import Connection, StoppingError, barrier, codec_of
 from producer.publishing import Change, plan_changes
 from producer.selection import Selection, matching, require_match
 from producer.source import Listing, Name, Reading
@@ -49,6 +49,7 @@ class Registry:
         self._barrier: Lsn | None = None
         self._read_at = 0.0
         self.cut = cut
+        self.codec = codec_of(connection)
         self.changes: list[Change] = []
         self.by_heap: dict[int, Follower] = {}
 

@@ -14,7 +14,7 @@ import psycopg
 from psycopg import sql
 
 from producer.pgoutput import POSTGRES_EPOCH_MICROS, Messages, Scanner
-from producer.postgres import Connection, drain_copy_data, run_until_stopped, wait_for_data
+from producer.postgres import Connection, codec_of, drain_copy_data, run_until_stopped, wait_for_data
 from schemas.errors import UnreachableError
 from schemas.lsn import Lsn, format_lsn, parse_lsn
 
@@ -46,7 +46,9 @@ class ReplicationStream:
         command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names '{}')").format(
             sql.Identifier(slot), sql.SQL(format_lsn(start)), sql.SQL(names)
         )
-        run_until_stopped(connection, command, stop)
+        if codec := codec_of(connection):
+            connection.execute("set client_encoding = SQL_ASCII")  # which converts nothing
+        run_until_stopped(connection, command.as_string().encode(codec or "utf-8"), stop)
         self._reporter = threading.Thread(target=self._report_routinely, name="status", daemon=True)
         self._reporter.start()
 

@@ -67,7 +67,9 @@ class Router:
             self._send_changes(messages, rows[start:index])
             row, start = rows[index], index + 1
             if row[KIND] == RELATION:
-                self._routes[int(row[OID])] = _Route(parse_relation(messages.body(row)))
+                self._routes[int(row[OID])] = _Route(
+                    parse_relation(messages.body(row), self._registry.codec or "utf-8")
+                )
             else:
                 for oid in parse_truncate(messages.body(row)):
                     self._send_truncate(oid, row)
@@ -91,7 +93,7 @@ class Router:
         counts = last_lsn >= follower.heaps[oid].since
         if counts and (too_large := list(filter(follower.builder.can_widen, encoded.too_large))):
             follower.widen(too_large)
-        elif counts and (column := self._doubtful_enum(follower, oid, encoder.shape, text, changes)):
+        elif counts and (column := self._doubtful_enum(follower, oid, encoder, text, changes)):
             follower.renew(f"column {column} has an enum type whose new labels may have been renamed")
         try:
             check_row_sizes(encoded, encoder.shape, events=True)
@@ -148,7 +150,7 @@ class Router:
         inputs = (route.numbers, follower.table.shape, follower.heaps[oid].latest.attributes)
         if route.writer is None or route.built_from != inputs:
             shape = _event_shape(follower, oid, route)
-            route.built_from, route.writer = inputs, (Encoder(shape, follower.builder.delimiters), Layout.of(shape))
+            route.built_from, route.writer = inputs, (Encoder(shape, follower.builder.dialect), Layout.of(shape))
         self.layouts.setdefault(route.writer[1].header, route.writer[1])
         return route.writer
 
@@ -165,7 +167,9 @@ class Router:
                 return
         route.numbers = match_by_name(relation, notes.latest.attributes)
 
-    def _doubtful_enum(self, follower: Follower, oid: int, shape: Shape, text: bytearray, changes: Ints) -> str | None:
+    def _doubtful_enum(
+        self, follower: Follower, oid: int, encoder: Encoder, text: bytearray, changes: Ints
+    ) -> str | None:
         """A label that is new to us may have been added, used and renamed. Then its old text is in these rows.
 
         With one new label, knowing every text in the rows rules that out. Two could have swapped names.
@@ -173,23 +177,23 @@ class Router:
         notes = follower.heaps[oid]
         if notes.settled is notes.latest.attributes:
             return None
-        for field, number in zip(shape.columns, self._routes[oid].numbers, strict=True):
+        for field, number in zip(encoder.shape.columns, self._routes[oid].numbers, strict=True):
             now = notes.latest.attributes[number - 1]
             known = notes.settled[number - 1].labels if number <= len(notes.settled) else follower.known_labels
             new = now.labels.keys() - known.keys()
             if field.id > 0 and new:
                 safe = {label for key, (label, _) in now.labels.items() if len(new) == 1 or key not in new}
-                if not safe.issuperset(_texts(shape, field, text, changes)):
+                if not safe.issuperset(_texts(encoder, field, text, changes)):
                     return field.name
         return None
 
 
-def _texts(shape: Shape, column: Column, text: bytearray, changes: Ints) -> set[str]:
+def _texts(encoder: Encoder, column: Column, text: bytearray, changes: Ints) -> set[str]:
     """The distinct values or array elements of one column, found by writing it as the key."""
     as_text = replace(column, type=ColumnType(Kind.STRING, array=column.type.array))
-    probe = Shape(tuple(as_text if each is column else each for each in shape.columns), (column.id,))
+    probe = Shape(tuple(as_text if each is column else each for each in encoder.shape.columns), (column.id,))
     schema, found = key_schema(probe), set[Any]()
-    for key in set(Encoder(probe).events(text, changes, avro_long(0), b"").records()[::2]):
+    for key in set(Encoder(probe, encoder.dialect).events(text, changes, avro_long(0), b"").records()[::2]):
         value, rescued = read_avro(schema, key)["key"].values()
         found.update(value if isinstance(value, list) else [value], (rescued or {}).values())
     return found - {None}

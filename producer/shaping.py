@@ -2,26 +2,46 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from producer.encoding.encoder import encode_value
-from producer.source import Heap, PgType
-from producer.typemap import map_type
+from producer.encoding.encoder import Dialect, encode_value
+from producer.source import Heap, PgType, SourceTable
+from producer.typemap import STRING, map_type
 from schemas.columns import Column, ColumnType, Fill, Kind, Shape
 
 _NARROWER_THAN_POSTGRES = (Kind.DECIMAL, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMP_NTZ)
+_INTEGERS = (Kind.SHORT, Kind.INTEGER, Kind.LONG)
+
+
+def _keeps_values_apart(source: ColumnType, target: ColumnType) -> bool:
+    """Whether two keys that differ in the source differ in the lake, by value or by rescued text."""
+    if source.array or target.array:
+        return target == STRING
+    from_integer = source.kind in _INTEGERS and target.kind is Kind.DECIMAL
+    return from_integer or target.kind in (Kind.STRING, source.kind, *_INTEGERS)
 
 
 class ShapeBuilder:
-    def __init__(self, root: Heap, types: Mapping[int, PgType], overrides: Mapping[str, str]) -> None:
-        self._root = root
+    def __init__(
+        self, table: SourceTable, types: Mapping[int, PgType], key: Collection[str], overrides: Mapping[str, str]
+    ) -> None:
+        self._root = table.root
+        self._key = key
         self._overrides = overrides
-        self._mapped = {column.number: map_type(column, types) for column in root.columns}
-        self.delimiters = {number: mapped.delimiter for number, mapped in self._mapped.items()}
+        self._mapped = {column.number: map_type(column, types) for column in table.root.columns}
+        converted, always_rescued = set(), set()
+        for column in (column for column in table.root.columns if column.name in overrides):
+            mapped, wanted = self._mapped[column.number].type, ColumnType.parse(overrides[column.name])
+            if wanted != mapped:
+                converted.add(column.number)
+                if column.name in key and not _keeps_values_apart(mapped, wanted):
+                    always_rescued.add(column.number)
+        delimiters = {number: mapped.delimiter for number, mapped in self._mapped.items()}
+        self.dialect = Dialect(delimiters, frozenset(converted), frozenset(always_rescued), table.codec)
 
     def can_widen(self, column: Column) -> bool:
         """Whether the column turns into a string, rather than clamp a number. An override is the user's choice."""
         return column.type.kind is Kind.DECIMAL and column.name not in self._overrides
 
-    def build(self, key: Collection[str], widened: Collection[int], fills: Mapping[int, Fill | None]) -> Shape:
+    def build(self, widened: Collection[int], fills: Mapping[int, Fill | None]) -> Shape:
         columns = []
         for attribute in self._root.columns:
             kind = self._mapped[attribute.number].type
@@ -30,8 +50,9 @@ class ShapeBuilder:
             elif attribute.number in widened and kind.kind is Kind.DECIMAL:
                 kind = ColumnType(Kind.STRING, array=kind.array)
             can_rescue = kind.array or kind.kind in _NARROWER_THAN_POSTGRES or attribute.name in self._overrides
+            can_rescue |= kind.kind is Kind.STRING and self.dialect.codec is not None
             columns.append(Column(attribute.number, attribute.name, kind, fills.get(attribute.number), can_rescue))
-        return Shape(tuple(columns), tuple(c.id for c in columns if c.name in key), self._root.kind == "p")
+        return Shape(tuple(columns), tuple(c.id for c in columns if c.name in self._key), self._root.kind == "p")
 
     def fill(self, column: Column, heaps: Sequence[Heap]) -> Fill | str | None:
         """What older rows hold in a new column, or the reason why only a copy can tell."""
@@ -40,7 +61,7 @@ class ShapeBuilder:
             return f"its partitions have different defaults for the new column {column.name}"
         if not values or (text := values.pop()) is None:
             return None
-        encoded = encode_value(column, text, self.delimiters[column.id])
+        encoded = encode_value(column, text, self.dialect)
         if encoded.too_large and self.can_widen(column):
             return f"the default of the new column {column.name} is too large for {column.type}"
         return Fill(column.type, encoded.data.hex())

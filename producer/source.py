@@ -100,6 +100,7 @@ class Heap:
 class SourceTable:
     root: Heap
     heaps: dict[int, Heap]
+    codec: str | None  # set where its text is read as it is stored
 
     @property
     def partitioned(self) -> bool:

@@ -1,6 +1,7 @@
 """The `walbrook` command. Commands import their heavy parts late, so that `status` answers at once."""
 
 import logging
+import re
 import signal
 import sys
 from importlib.metadata import version
@@ -8,14 +9,13 @@ from typing import Annotated
 
 import typer
 
-from schemas.errors import WalbrookError
+from schemas.errors import UsageError, WalbrookError
 from walbrook.commands import apply, check, demo, drop, run, status, tables, tail, wait
 from walbrook.terminal import LogHandler, printable
 
 app = typer.Typer(
     help="Keeps Delta Lake tables equal to PostgreSQL tables.",
     epilog="Exit status: 0 done; 1 a table is behind or stopped; 2 bad usage or settings; 3 cannot reach a service.",
-    no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -65,7 +65,15 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
-        app(prog_name="walbrook")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="walbrook", standalone_mode=False))
+    except typer.TyperException as error:
+        # A stray word may be a connection string that lost its flag or its quotes.
+        message = re.sub(r"(extra argument\S*) \(.*", r"\1", error.format_message(), flags=re.DOTALL)  # type: ignore[attr-defined]
+        _fail(UsageError(f"{message.rstrip('.')}: see --help."))
     except WalbrookError as error:
-        print(printable(str(error)), file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(error)
+
+
+def _fail(error: WalbrookError) -> None:
+    print(printable(str(error)), file=sys.stderr)
+    sys.exit(error.exit_status)

@@ -2,9 +2,10 @@
 
 from datetime import date
 
-from producer.encoding.kernel import EXACT, NEAREST, UNFIT, Bytes, compiled, is_digit, put_long
+from producer.encoding.kernel import EXACT, NEAREST, UNFIT, Bytes, compiled, is_digit, is_word, put_long
 
-_MINUS, _PLUS, _POINT, _SPACE, _COLON, _C, _I, _Y = b"-+. :Ciy"
+_MINUS, _PLUS, _POINT, _SPACE, _COLON = b"-+. :"
+_INFINITY, _BEFORE_CHRIST = tuple(b"infinity"), tuple(b" BC")
 _DAY_MICROS = 86_400_000_000
 _FIRST_DAY = (date.min - date(1970, 1, 1)).days
 _LAST_DAY = (date.max - date(1970, 1, 1)).days
@@ -50,7 +51,7 @@ def _micros_of_day(text: Bytes, at: int, end: int) -> int:
 def put_moment(out: Bytes, at: int, text: Bytes, start: int, end: int, with_time: bool) -> tuple[int, int]:
     unit = _DAY_MICROS if with_time else 1
     first, last = _FIRST_DAY * unit, (_LAST_DAY + 1) * unit - 1
-    if end - start in (8, 9) and text[end - 8] == _I and text[end - 1] == _Y:
+    if start < end and is_word(text, start + (text[start] == _MINUS), end, _INFINITY):
         return put_long(out, at, first if text[start] == _MINUS else last), NEAREST
 
     year, index = 0, start
@@ -58,17 +59,17 @@ def put_moment(out: Bytes, at: int, text: Bytes, start: int, end: int, with_time
         year, index = year * 10 + text[index] - 48, index + 1
     month = _number_after(text, index, end, _MINUS, 12)
     day = _number_after(text, index + 3, end, _MINUS, 31)
-    if min(year, month, day) < 1:
+    if min(year, month, day) < 1 or index - start < 4:
         return at, UNFIT
-    before_christ = text[end - 1] == _C
+    before_christ = is_word(text, end - 3, end, _BEFORE_CHRIST)
     if before_christ or year > 9999:
         return put_long(out, at, first if before_christ else last), NEAREST
 
     index += 6
     micros = 0 if index == end else _micros_of_day(text, index, end)
-    if micros < 0:
-        return at, UNFIT
     days = _days_since_1970(year, month, day)
+    if micros < 0 or (day > 28 and days >= _days_since_1970(year + month // 12, month % 12 + 1, 1)):
+        return at, UNFIT
     if with_time:
         return put_long(out, at, days * unit + micros), EXACT
     return put_long(out, at, days), NEAREST if micros else EXACT

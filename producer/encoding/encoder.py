@@ -1,12 +1,13 @@
 """The Python face of the compiled encoder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from producer.encoding import values
-from producer.encoding.kernel import Bytes, Ints
+from producer.encoding.charsets import charset_of
+from producer.encoding.kernel import EXACT, NEAREST, Bytes, Ints
 from producer.encoding.rows import RESCUED_VALUES, UNCHANGED_VALUES, Plan, Work, put_events, put_lines
 from producer.pgoutput import END, KIND, LSN, START, ProtocolError, message_name
 from schemas.columns import Column, ColumnType, Kind, Shape
@@ -27,6 +28,16 @@ _READERS = {
     Kind.TIMESTAMP_NTZ: (values.MOMENT, 1),
     Kind.BINARY: (values.BINARY, 0),
 }
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the encoder must know of the source's text beside the lake's types. Columns go by id."""
+
+    delimiters: Mapping[int, str] = field(default_factory=dict)  # of arrays, where it is no comma
+    converted: frozenset[int] = frozenset()  # overridden to another type than the map's
+    always_rescued: frozenset[int] = frozenset()
+    codec: str | None = None  # of text that comes as it is stored
 
 
 @dataclass(frozen=True)
@@ -56,25 +67,32 @@ def _as_array(data: bytes | bytearray) -> Bytes:
     return np.frombuffer(data if isinstance(data, bytearray) else bytearray(data), np.uint8)
 
 
-def _column_plan(column: ColumnType, delimiter: str) -> tuple[int, int, int, int]:
-    reader, argument = _READERS[column.kind]
-    return reader, argument or column.precision, column.scale, ord(delimiter) if column.array else 0
+def _column_plan(column: Column, dialect: Dialect) -> list[int]:
+    kind = column.type
+    reader, argument = _READERS[kind.kind]
+    return [
+        reader,
+        argument or kind.precision,
+        column.id in dialect.converted if reader == values.FLOAT else kind.scale,
+        ord(dialect.delimiters.get(column.id, ",")) if kind.array else 0,
+        NEAREST if column.id in dialect.always_rescued else EXACT,
+    ]
 
 
 class Encoder:
     """Turns rows of one shape into Avro. It keeps no state between calls, so threads can share it."""
 
-    def __init__(self, shape: Shape, delimiters: Mapping[int, str] | None = None) -> None:
-        self.shape = shape
-        columns = shape.columns
+    def __init__(self, shape: Shape, dialect: Dialect) -> None:
+        self.shape, self.dialect = shape, dialect
+        columns, charset = shape.columns, charset_of(dialect.codec)
         names = [column.name.encode() for column in columns]
-        plans = [_column_plan(column.type, (delimiters or {}).get(column.id, ",")) for column in columns]
+        plans = [_column_plan(column, dialect) + charset for column in columns]
 
         def indexes(chosen: tuple[Column, ...]) -> Ints:
             return np.array([columns.index(column) for column in chosen], np.int64)
 
         self._plan = Plan(
-            np.array(plans, np.int64).reshape(len(columns), 4),
+            np.array(plans, np.int64).reshape(len(columns), values.CHARSET + len(charset)),
             np.arange(len(columns), dtype=np.int64),
             indexes(shape.key_columns),
             indexes(shape.identity),
@@ -82,8 +100,9 @@ class Encoder:
             np.cumsum([0, *map(len, names)], dtype=np.int64),
         )
         # The worst case: a value and its rescued text, or "1," as 18 bytes of decimal; and each name twice.
+        # Conversion can make three bytes of one.
         self._has_arrays = any(column.type.array for column in columns)
-        self._growth = 11 if self._has_arrays else 2
+        self._growth = (11 if self._has_arrays else 2) * (3 if charset else 1)
         self._row_overhead = 64 + sum(48 + 2 * len(name) for name in names)
 
     def events(self, text: bytearray, changes: Ints, key_head: bytes, value_head: bytes) -> Encoded:
@@ -131,15 +150,15 @@ class Encoder:
         return Encoded(out[: ends[-1]].tobytes(), ends, rescued, unchanged, too_large)
 
 
-def encode_value(column: Column, text: str, delimiter: str = ",") -> Encoded:
+def encode_value(column: Column, text: str, dialect: Dialect) -> Encoded:
     """One value, as a row of that column alone."""
     escaped = text.translate({ord("\\"): "\\\\", ord("\t"): "\\t", ord("\n"): "\\n"})
-    return Encoder(Shape((column,), ()), {column.id: delimiter}).lines(bytearray(f"{escaped}\n".encode()), 1)
+    return Encoder(Shape((column,), ()), replace(dialect, codec=None)).lines(bytearray(f"{escaped}\n".encode()), 1)
 
 
 def compile_encoder() -> None:
     """Compiles the kernels, or loads them from Numba's cache, before anything waits for them."""
-    encode_value(Column(1, "any", ColumnType(Kind.STRING)), "")
+    encode_value(Column(1, "any", ColumnType(Kind.STRING)), "", Dialect())
     insert = np.zeros((1, END + 1), np.int64)
     insert[0, [KIND, END]] = ord("I"), 3
-    Encoder(Shape((), ())).events(bytearray(b"N\0\0"), insert, b"", b"")
+    Encoder(Shape((), ()), Dialect()).events(bytearray(b"N\0\0"), insert, b"", b"")

@@ -62,3 +62,13 @@ def read_unsigned(source: Bytes, at: int, size: int) -> int:
 @compiled
 def is_digit(byte: int) -> bool:
     return 48 <= byte <= 57
+
+
+@compiled
+def is_word(text: Bytes, start: int, end: int, word: tuple[int, ...]) -> bool:
+    if end - start != len(word):
+        return False
+    for step in range(len(word)):  # noqa: SIM110 - Numba compiles no generators here
+        if text[start + step] != word[step]:
+            return False
+    return True

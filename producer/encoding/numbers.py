@@ -12,11 +12,12 @@ from producer.encoding.kernel import (
     Ints,
     compiled,
     is_digit,
+    is_word,
     put_long,
     put_raw,
 )
 
-_MINUS, _POINT, _ZERO = b"-.0"
+_MINUS, _POINT, _ZERO, _E = b"-.0e"
 _INFINITY = tuple(b"Infinity")
 _LIMB_MASK = 0xFFFFFFFF
 # Only the C library rounds every decimal text to the nearest float.
@@ -32,7 +33,8 @@ def put_integer(out: Bytes, at: int, text: Bytes, start: int, end: int, bits: in
     # Summed below zero, where the range is one larger.
     limit = (-1 << (bits - 1)) + (0 if negative else 1)
     tenth = (limit + 9) // 10
-    value, fit = 0, EXACT
+    # Under an override, the text may be 007.
+    value, fit = 0, NEAREST if text[start + negative] == _ZERO and end - start > 1 else EXACT
     for index in range(start + negative, end):
         if not is_digit(text[index]):
             return at, UNFIT
@@ -45,7 +47,26 @@ def put_integer(out: Bytes, at: int, text: Bytes, start: int, end: int, bits: in
 
 
 @compiled
-def put_float(out: Bytes, at: int, text: Bytes, start: int, end: int, size: int, words: Ints) -> tuple[int, int]:
+def _was_rounded(text: Bytes, start: int, end: int, size: int, bits: np.int64) -> bool:
+    """A normal float gives back any decimal text of up to 6 significant digits, and a double of 15."""
+    count = zeros = 0
+    for index in range(start, end):
+        if text[index] | 0x20 == _E:
+            break
+        if text[index] == _ZERO:
+            zeros += count > 0
+        elif is_digit(text[index]):
+            count, zeros = count + zeros + 1, 0
+    if size == 4:
+        return count > 6 or (count > 0 and not 0 < int(bits >> 23 & 0xFF) < 0xFF)
+    return count > 15 or (count > 0 and not 0 < int(bits >> 52 & 0x7FF) < 0x7FF)
+
+
+@compiled
+def put_float(
+    out: Bytes, at: int, text: Bytes, start: int, end: int, size: int, may_round: int, words: Ints
+) -> tuple[int, int]:
+    """`may_round` says that the text is not that of a float of this size."""
     # The C library wants a terminated string; the unused end of `out` holds it for a moment.
     out[put_raw(out, at, text, start, end)] = 0
     address = np.uintp(out.ctypes.data) + np.uintp(at)
@@ -57,7 +78,7 @@ def put_float(out: Bytes, at: int, text: Bytes, start: int, end: int, size: int,
         return at, UNFIT
     for step in range(size):
         out[at + step] = bits >> np.uint64(8 * step)
-    return at + size, EXACT
+    return at + size, NEAREST if may_round and _was_rounded(text, start, end, size, np.int64(bits)) else EXACT
 
 
 @compiled
@@ -90,22 +111,12 @@ def _put_limbs(out: Bytes, at: int, limbs: Ints, negative: bool) -> int:
 
 
 @compiled
-def _is_infinity(text: Bytes, start: int, end: int) -> bool:
-    if end - start != len(_INFINITY):
-        return False
-    for step in range(len(_INFINITY)):  # noqa: SIM110 - Numba compiles no generators here
-        if text[start + step] != _INFINITY[step]:
-            return False
-    return True
-
-
-@compiled
 def put_decimal(
     out: Bytes, at: int, text: Bytes, start: int, end: int, precision: int, scale: int, limbs: Ints
 ) -> tuple[int, int]:
     negative = start < end and text[start] == _MINUS
     start += negative
-    infinite = _is_infinity(text, start, end)
+    infinite = is_word(text, start, end, _INFINITY)
     point = end
     if not infinite:
         for index in range(start, end):

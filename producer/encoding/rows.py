@@ -13,7 +13,7 @@ from producer.encoding.kernel import (
     put_string,
     read_unsigned,
 )
-from producer.encoding.values import put_value
+from producer.encoding.values import put_rescued, put_value
 from producer.pgoutput import COMMIT_TIME, DELETE, END, INSERT, KIND, LSN, ORDINAL, START, UPDATE, XID
 
 # A field is its start and end in the text. These stand in place of the end.
@@ -68,7 +68,8 @@ def _put_row(out: Bytes, at: int, text: Bytes, fields: Ints, columns: Ints, plan
         at = put_long(out, at + 1, rescued)
         for column in columns:
             if work.fits[column] != EXACT:
-                at = put_string(out, _put_name(out, at, plan, column), text, fields[column, 0], fields[column, 1])
+                at = _put_name(out, at, plan, column)
+                at = put_rescued(out, at, text, fields[column, 0], fields[column, 1], plan.columns[column])
                 work.too_large[column] |= work.fits[column] == TOO_LARGE
     out[at] = 0
     return at + 1, rescued

@@ -1,11 +1,13 @@
 """One value of any type, alone or in an array."""
 
+from producer.encoding.charsets import put_converted, put_exact
 from producer.encoding.dates import put_moment
 from producer.encoding.kernel import EXACT, NEAREST, UNFIT, Bytes, Ints, compiled, put_long, put_string
 from producer.encoding.numbers import put_decimal, put_float, put_integer
 
-# A column's plan is a row of integers: how to read it, two arguments for that, and its array delimiter or 0.
-READER, FIRST, SECOND, DELIMITER = range(4)
+# A column's plan is a row of integers: how to read it, two arguments for that, its array delimiter or 0, the best fit
+# that a value can have, and then the character set, if there is one.
+READER, FIRST, SECOND, DELIMITER, BEST_FIT, CHARSET = range(6)
 STRING, BOOLEAN, INTEGER, FLOAT, DECIMAL, MOMENT, BINARY = range(7)
 
 _BACKSLASH, _QUOTE, _OPEN, _CLOSE, _OPEN_SQUARE, _CLOSE_SQUARE, _EQUALS = b'\\"{}[]='
@@ -35,6 +37,8 @@ def _put_binary(out: Bytes, at: int, text: Bytes, start: int, end: int) -> tuple
 def _put_scalar(out: Bytes, at: int, text: Bytes, start: int, end: int, plan: Ints, words: Ints) -> tuple[int, int]:
     reader = plan[READER]
     if reader == STRING:
+        if len(plan) > CHARSET:
+            return put_converted(out, at, text, start, end, plan[CHARSET:])
         return put_string(out, at, text, start, end), EXACT
     if reader == INTEGER:
         return put_integer(out, at, text, start, end, plan[FIRST])
@@ -43,7 +47,7 @@ def _put_scalar(out: Bytes, at: int, text: Bytes, start: int, end: int, plan: In
     if reader == DECIMAL:
         return put_decimal(out, at, text, start, end, plan[FIRST], plan[SECOND], words)
     if reader == FLOAT:
-        return put_float(out, at, text, start, end, plan[FIRST], words)
+        return put_float(out, at, text, start, end, plan[FIRST], plan[SECOND], words)
     if reader == BINARY:
         return _put_binary(out, at, text, start, end)
     if end - start != 1 or (text[start] != _T and text[start] != _F):
@@ -122,7 +126,17 @@ def put_value(
     out: Bytes, at: int, text: Bytes, start: int, end: int, plan: Ints, words: Ints, element: Bytes
 ) -> tuple[int, int]:
     """Writes a union of NULL and the column's type. A negative `end` stands for no value."""
-    if end < 0 or not plan[DELIMITER]:
+    if end < 0:
         return _put_nullable(out, at, text, start, end, plan, words)
-    after, fit = _put_array(out, at + 1, text, start, end, plan, words, element)
-    return _close_union(out, at, after, fit)
+    if plan[DELIMITER]:
+        after, fit = _put_array(out, at + 1, text, start, end, plan, words, element)
+    else:
+        after, fit = _put_scalar(out, at + 1, text, start, end, plan, words)
+    return _close_union(out, at, after, max(fit, plan[BEST_FIT]))
+
+
+@compiled
+def put_rescued(out: Bytes, at: int, text: Bytes, start: int, end: int, plan: Ints) -> int:
+    if len(plan) > CHARSET:
+        return put_exact(out, at, text, start, end, plan[CHARSET:])
+    return put_string(out, at, text, start, end)

@@ -11,7 +11,7 @@ from walbrook.client import Client
 from walbrook.options import Url, with_settings
 from walbrook.terminal import printable
 
-app = typer.Typer(help="Change the tables of a running pipeline.", no_args_is_help=True)
+app = typer.Typer(help="Change the tables of a running pipeline.")
 
 _ACTIONS = {
     "add": "Copy these tables into the lake, and follow them.",

@@ -1,0 +1,127 @@
+"""Bad input gets one sentence with the remedy and the documented exit status, and leaves nothing behind."""
+
+import json
+import os
+import re
+import socket
+from contextlib import closing
+
+import httpx
+import pytest
+
+from infra.postgres_server import PostgresServer
+from infra.processes import free_port
+from tests.support.database import Database
+from tests.support.pipeline import walbrook
+
+
+@pytest.fixture
+def refused(database, tmp_path):
+    database.run("create table orders (id int primary key)")
+
+    def run(status, *flags, source=database, **options):
+        defaults = ["--source", source.dsn, "--lake", tmp_path / "lake", "--state", tmp_path / "state"]
+        done = walbrook(
+            "run", *defaults, "--listen", f"127.0.0.1:{free_port()}", "--tables", "public.*", *flags, **options
+        )
+        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1), done.stderr
+        assert source.password not in done.stderr and "sesame" not in done.stderr
+        assert (list(tmp_path.iterdir()), source.made_objects()) == ([], [])
+        return done.stderr
+
+    return run
+
+
+def test_a_wrong_source(refused, database):
+    assert "Cannot reach PostgreSQL" in refused(3, "--source", f"postgresql://me:sesame@127.0.0.1:{free_port()}/db")
+    assert "refuses the login" in refused(2, "--source", database.dsn.replace(database.password, "sesame"))
+    assert "does not exist" in refused(2, "--source", database.dsn + "_typo")
+    assert "no PostgreSQL connection string" in refused(2, "--source", "mysql://me:sesame@127.0.0.1/db")
+    assert "%40" in refused(2, "--source", "postgresql://me:open@sesame@127.0.0.1/db")
+
+
+def test_a_low_wal_level(refused):
+    with closing(PostgresServer({"wal_level": "replica"})) as server, closing(Database(server.dsn)) as source:
+        assert "ALTER SYSTEM SET wal_level = logical; then restart" in refused(2, source=source)
+
+
+def test_missing_grants_give_sql_that_works(refused, database):
+    database.as_admin(
+        f"alter role {database.name} noreplication; revoke create on database {database.name} from {database.name}"
+    )
+    for expected in ("ALTER ROLE", "GRANT CREATE ON DATABASE"):
+        fix = re.search(": run (.*);", refused(2))[1]
+        assert fix.startswith(expected)
+        database.as_admin(fix)
+    assert walbrook("check", "--source", database.dsn, "--tables", "public.*").stdout.endswith("Ready to run.\n")
+
+
+def test_no_such_table(refused):
+    assert "No table matches public.order: did you mean public.orders?" in refused(2, "--tables", "public.order")
+
+
+def test_no_java(refused):
+    assert "install Java 17" in refused(2, env={"PATH": "/nonexistent"})
+
+
+def test_a_port_in_use(refused):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "give another --listen" in refused(2, "--listen", f"127.0.0.1:{taken.getsockname()[1]}")
+
+
+def test_no_kafka(refused):
+    assert "Kafka does not answer" in refused(3, "--kafka", f"127.0.0.1:{free_port()}")
+
+
+def test_a_lake_that_is_a_file(refused):
+    assert "is not a folder: give another --lake" in refused(2, "--lake", f"{__file__}/lake")
+
+
+def test_bad_settings(refused, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "walbrook.toml"
+    config.write_bytes(b'\xef\xbb\xbfSource = "postgresql://me:sesame@db/shop"\r\n')
+    assert f"Unknown setting Source in {config}: did you mean source?" in refused(2, "--config", config)
+    assert "WALBROOK_LAEK: did you mean lake?" in refused(2, env=os.environ | {"WALBROOK_LAEK": "x"})
+    assert "Bad setting partitions" in refused(2, "--partitions", "many")
+    assert "loopback only" in refused(2, "--listen", "0.0.0.0:8083")
+    assert "extra argument" in refused(2, "password=sesame")
+    assert "--partitions" in refused(2, "--partition", "2")
+
+
+def test_check_lists_the_sql_of_every_finding_and_changes_nothing(database):
+    database.run("create table log (n int); create unlogged table scratch (id int primary key)")
+    done = walbrook("check", "--source", database.dsn, "--tables", "public.*", "--json")
+    fixes = [finding["sql"] for finding in json.loads(done.stdout)["findings"] if finding["severity"] == "table"]
+    assert fixes == ['ALTER TABLE "public"."log" REPLICA IDENTITY FULL;', 'ALTER TABLE "public"."scratch" SET LOGGED;']
+    assert (done.returncode, database.made_objects()) == (1, [])
+
+
+def test_commands_with_no_pipeline_to_talk_to():
+    for command in (["status"], ["wait", "--timeout", 0], ["tables", "add", "a.b"], ["tail"]):
+        done = walbrook(*command, "--url", f"http://127.0.0.1:{free_port()}")
+        assert (done.returncode, "start `walbrook run`" in done.stderr) == (3, True)
+
+
+def test_a_running_pipeline_refuses_bad_names(shared):
+    for command in (
+        ["tables", "add", "idle.typo"],
+        ["tables", "pause", "idle.typo"],
+        ["tables", "add", "a.b.c"],
+        ["tail", "x.y"],
+    ):
+        done = shared.cli(*command)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+
+
+def test_the_api_answers_no_web_page(shared):
+    with httpx.Client(base_url=f"http://{shared.address}", trust_env=False) as http:
+        assert http.get("/status").status_code == 200
+        assert http.get("/status", headers={"Host": "rebound.example"}).status_code == 403
+        assert http.post("/tables/pause", json={"tables": ["idle.t"]}, headers={"Origin": "null"}).status_code == 403
+
+
+def test_a_second_start_leaves_the_first_alone(shared):
+    done = walbrook("run", *shared.flags, "--listen", f"127.0.0.1:{free_port()}")
+    assert (done.returncode, "is in use" in done.stderr.splitlines()[-1]) == (2, True)
+    shared.assert_equal("idle")
+    assert "Trying again" not in shared.log.read_text()

@@ -1,0 +1,36 @@
+"""Rows beyond Kafka's message limit, and beyond Walbrook's."""
+
+from tests.support.lake import query_lake
+
+NOISE = "(select string_agg(md5(g::text), '') from generate_series(1, 100000) g)"
+
+
+def test_large_rows_arrive_in_the_copy_and_in_a_table_with_no_key(schema):
+    schema.begin(
+        f"create table t (n int, big text); alter table t replica identity full; insert into t values (1, {NOISE}), (1, {NOISE})"
+    )
+    tables = schema.after(
+        "update t set n = 2 where ctid = (select min(ctid) from t); insert into t values (3, 'small')"
+    )
+    assert tables["t"]["copies"] == 1
+
+
+def test_a_row_at_the_limit_arrives(schema):
+    schema.begin("create table t (id int primary key, n int, big text)")
+    for script in ("insert into t values (1, 0, repeat('0123456789abcdef', 16 << 20))", "update t set n = 1"):
+        schema.play(script)
+        schema.pipeline.wait()
+    row = query_lake(schema.table()["path"], "select n, md5(big) as digest from t")
+    assert row.to_pylist() == [{"n": 1, "digest": schema.database.value(f"select md5(big) from {schema.name}.t")}]
+
+
+def test_a_row_past_the_limit_stops_its_table_and_names_the_key(schema):
+    schema.begin("create table t (id int primary key, big text); create table u (id int primary key)")
+    schema.play("insert into t values (42, repeat('0123456789abcdef', 17 << 20)); insert into u values (1)")
+    waited = schema.pipeline.settle()
+    assert waited.returncode == 1
+    assert "The row with id = 42 takes 272 MiB, over the limit of 256 MiB" in waited.stderr
+    assert (schema.table("t")["state"], schema.table("u")["rows"]) == ("ERRORED", 1)
+    schema.play("update t set big = 'shrunk'")
+    schema.pipeline.must("tables", "resync", f"{schema.name}.t")
+    schema.assert_equal()
