@@ -8,16 +8,21 @@ import sys
 from pathlib import Path
 
 from infra.jars import spark_home
+from infra.java import half_of_memory
 from infra.processes import LOOPBACK
 from schemas.settings import ENV_PREFIX, Settings
 
 _LOG_CONFIG = Path(__file__).with_name("spark-log4j2.properties")
-_JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+UseParallelGC", "-XX:+ExitOnOutOfMemoryError")
+_JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+UseG1GC", "-XX:+ExitOnOutOfMemoryError")
 
 
 def _job_flags(settings: Settings, kafka: str) -> list[str]:
     flags = {"kafka": kafka, "lake": settings.lake_root, "name": settings.name, "apply-threads": settings.apply_threads}
     return [f"--{name}={value}" for name, value in flags.items()]
+
+
+def _heap(settings: Settings) -> str:
+    return f"{(settings.spark_memory or half_of_memory()) >> 20}m"
 
 
 def local_command(settings: Settings, kafka: str) -> list[str]:
@@ -29,14 +34,16 @@ def local_environment(settings: Settings, jars: Path, scratch: Path) -> dict[str
     java_options = [*_JAVA_OPTIONS, f"-Djava.io.tmpdir={scratch}", f"-Dlog4j2.configurationFile={_LOG_CONFIG.as_uri()}"]
     submit = {
         "--master": "local[*]",
-        "--driver-memory": f"{settings.spark_memory >> 20}m",
+        "--driver-memory": _heap(settings),
         "--driver-class-path": f"{jars}/*",
         "--driver-java-options": shlex.join(java_options),
-        "--conf": "spark.ui.enabled=false",
     }
+    quiet = ("--conf", "spark.ui.enabled=false", "--conf", "spark.ui.showConsoleProgress=false")
     withheld = (ENV_PREFIX, "PG", "SPARK_", "PYSPARK_", "HADOOP_")
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | {
-        "PYSPARK_SUBMIT_ARGS": shlex.join([*(word for pair in submit.items() for word in pair), "pyspark-shell"]),
+        "PYSPARK_SUBMIT_ARGS": shlex.join(
+            [*(word for pair in submit.items() for word in pair), *quiet, "pyspark-shell"]
+        ),
         "PYSPARK_PYTHON": sys.executable,
         "SPARK_HOME": str(spark_home()),
         "SPARK_LOCAL_IP": LOOPBACK,
@@ -53,7 +60,7 @@ def submit_command(settings: Settings, kafka: str, jars: Path) -> list[str]:
         f"PYSPARK_PYTHON={sys.executable}",
         f"SPARK_HOME={spark_home()}",
         str(spark_home() / "bin" / "spark-submit"),
-        f"--driver-memory={settings.spark_memory >> 20}m",
+        f"--driver-memory={_heap(settings)}",
         f"--jars={jars}/*.jar",
         job.origin,
         *_job_flags(settings, kafka),

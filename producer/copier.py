@@ -243,7 +243,7 @@ class CopyRound(threading.Thread):
                 rows=so_far.rows + rows,
                 size=so_far.size + size,
                 rescued=so_far.rescued + rescued,
-                has_pieces=so_far.has_pieces or bool(leading),
+                largest_message=max(so_far.largest_message, size),
             )
 
         # Under the lock, pieces stay together and progress is noted in the order of offsets.

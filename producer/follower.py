@@ -69,6 +69,7 @@ class Tally:
 
     events: int = 0
     rescued: int = 0
+    largest_row: int = 0
     traits: set[Trait] = field(default_factory=set)
     layouts: set[str] = field(default_factory=set)
 
@@ -347,12 +348,15 @@ class Follower:
         held = incomplete or lsn < self.notes.held_until
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut, last, tally = self._clock.next_cut, self.position, self.tally
+            fresh = self._copies_just_done()
+            earlier_largest = 0 if self.table.generation == cut else last.largest_row
             self.position = Position(
                 cut,
                 lsn,
                 offsets or last.offsets,
                 last.events + tally.events,
-                last.rescued + tally.rescued + self._rescued_by_new_copies(),
+                last.rescued + tally.rescued + sum(copy.rescued for copy in fresh),
+                max(earlier_largest, tally.largest_row, *(copy.largest_message for copy in fresh)),
                 held,
                 last.traits | dict.fromkeys(tally.traits, cut),
                 {key: n for key, n in last.layouts.items() if n > self.table.start.cut}
@@ -360,9 +364,9 @@ class Follower:
             )
         self._sealed, self.tally = self.table, Tally()
 
-    def _rescued_by_new_copies(self) -> int:
+    def _copies_just_done(self) -> list[Copy]:
         fresh = {part.copy for part in self.table.parts.values() if part.since == self._clock.next_cut}
-        return sum(copy.rescued for key, copy in self.table.live_copies.items() if key in fresh)
+        return [copy for key, copy in self.table.live_copies.items() if key in fresh]
 
     def _explain(self) -> None:
         unfixed = [refusal for oid, refusal in self.refusals.items() if not self.will_fix(oid)]

@@ -115,7 +115,9 @@ class Router:
     def _produce(self, follower: Follower, encoded: Encoded) -> None:
         records, topic = encoded.records(), follower.table.topic
         keys, values = records[::2], records[1::2]
-        if np.diff(encoded.ends).max() <= MAX_MESSAGE_BYTES:
+        largest = int(np.diff(encoded.ends).max())
+        follower.tally.largest_row = max(follower.tally.largest_row, largest)
+        if largest <= MAX_MESSAGE_BYTES:
             self._sink.send_all(topic, keys, values)
             return
         follower.tally.traits.add(Trait.PIECES)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # Older events can no longer be told from orphans, which costs a table that far behind a new copy.
 _REMEMBERED_EPOCHS = 1000
-_RELEASE_SECONDS = 5
+_RELEASE_SECONDS = 3
 
 
 class SlotBusyError(UsageError):

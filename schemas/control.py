@@ -57,6 +57,7 @@ class Position:
     offsets: tuple[int, ...]  # the end of each Kafka partition
     events: int = 0
     rescued: int = 0
+    largest_row: int = 0  # of the generation so far, in bytes of Avro
     held: bool = True  # the events so far do not add up to a state of the source table: wait for a later cut
     traits: dict[Trait, int] = field(default_factory=dict)  # the newest cut with each
     layouts: dict[str, int] = field(default_factory=dict)  # the newest cut with each, by header
@@ -85,7 +86,7 @@ class Copy:
     rows: int = 0
     size: int = 0
     rescued: int = 0
-    has_pieces: bool = False
+    largest_message: int = 0
     done: bool = False
 
 

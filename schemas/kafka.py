@@ -24,7 +24,7 @@ def client_config(address: str) -> dict[str, Any]:
     }
 
 
-def list_topics(address: str, seconds: float = 10) -> set[str]:
+def list_topics(address: str, seconds: float = 5) -> set[str]:
     try:
         return set(AdminClient(client_config(address)).list_topics(timeout=seconds).topics)
     except KafkaException:

@@ -67,7 +67,8 @@ def _legal(name: str, illegal: str) -> str:
 
 
 def lake_path(schema: str, table: str) -> str:
-    return "/".join(_legal(name, r"[^\w-]") for name in (schema, table))
+    # A folder called _delta_log would pass for the log of the folder above it.
+    return "/".join(_legal(name, r"[^\w-]|(?i:(?<=^_)d(?=elta_log$))") for name in (schema, table))
 
 
 def control_topic(pipeline: str) -> str:

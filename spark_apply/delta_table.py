@@ -15,7 +15,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from schemas.columns import Shape
+from schemas.columns import Kind, Shape
 from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile
 from spark_apply.lake_schema import delta_schema, from_lake, partition_columns, to_lake
@@ -155,6 +155,9 @@ class DeltaTable:
             new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
             metadata: dict[str, Any] = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
             ours = {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
+            if any(column.type.kind is Kind.TIMESTAMP_NTZ for column in shape.columns):
+                # Delta switches this on by itself only for a new table.
+                ours["delta.feature.timestampNtz"] = "supported"
             metadata = metadata | {
                 "schemaString": json.dumps(delta_schema(shape)),
                 "partitionColumns": partition_columns(shape),

@@ -13,8 +13,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from schemas.control import Copy, Pipeline, Position, Table, Trait
-from schemas.events import HEADER_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
+from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
 from schemas.names import copy_topic
+from spark_apply.memory import Memory
 from spark_apply.rows import conform_avro, from_avro, text
 
 EVENTS_PER_TASK = 100_000
@@ -39,6 +40,7 @@ class Span:
 
 class KafkaReader:
     def __init__(self, spark: SparkSession, address: str, pipeline: str) -> None:
+        self.memory = Memory(spark)
         self._spark = spark
         self._pipeline = pipeline
         self.options = {
@@ -82,15 +84,20 @@ class KafkaReader:
             )
         events = reduce(DataFrame.union, frames)
         # One partition spares a small batch every shuffle, and gives it one file.
-        return events if tasks or span.has(Trait.PIECES) else events.coalesce(1)
+        is_small = not tasks and not span.has(Trait.PIECES)
+        return events if not is_small and self.memory.fits_side_by_side(span.end.largest_row) else events.coalesce(1)
 
     def copied_rows(self, copy_id: str, copy: Copy, first_offset: int) -> DataFrame:
         tasks = (copy.end_offset - first_offset) // _COPY_MESSAGES_PER_TASK
         messages = self._read(copy_topic(self._pipeline), [first_offset], [copy.end_offset], tasks)
         messages = messages.where(f"key = x'{copy_id.encode().hex()}'")
+        if copy.largest_message > MAX_MESSAGE_BYTES:
+            messages = _joined(messages)
+        if not self.memory.fits_side_by_side(copy.largest_message):
+            messages = messages.coalesce(1)
         columns = copy.shape.columns
         return (
-            _decoded(_joined(messages) if copy.has_pieces else messages, copy_schema(copy.shape))
+            _decoded(messages, copy_schema(copy.shape))
             .selectExpr("record.relation_oid as part", "explode(record.rows) as copied")
             .selectExpr(*conform_avro(columns, columns, "copied"), "part")
         )

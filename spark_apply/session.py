@@ -19,7 +19,6 @@ _DEFAULTS = {
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.sql.catalogImplementation": "in-memory",
     "spark.scheduler.mode": "FAIR",
-    "spark.ui.showConsoleProgress": "false",
     # Most batches are small, so fixed costs are what counts.
     "spark.sql.adaptive.enabled": "false",
     "spark.sql.artifact.isolation.enabled": "false",
@@ -34,8 +33,9 @@ _DEFAULTS = {
     "spark.sql.streaming.pollingDelay": "50ms",
     "spark.sql.streaming.minBatchesToRetain": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
-    # Rows can be large.
-    "spark.sql.parquet.columnarReaderBatchSize": "512",
+    # Rows can be large, and Spark does not count the buffers that hold them.
+    "spark.memory.fraction": "0.3",
+    "spark.sql.parquet.columnarReaderBatchSize": "256",
     "spark.hadoop.parquet.page.size.row.check.min": "1",
     # Smaller files let keys rule more of them out.
     "spark.sql.files.maxRecordsPerFile": "1000000",

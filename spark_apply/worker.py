@@ -14,6 +14,7 @@ from spark_apply.apply import apply_table
 from spark_apply.compaction import compact, worth_merging
 from spark_apply.lake import BrokenGenerationError, ForeignTableError, LakeTable
 from spark_apply.lake_schema import files_stay_valid
+from spark_apply.memory import LARGE_ROW_BYTES, TooLittleMemoryError
 from spark_apply.reading import KafkaReader
 from spark_apply.staging import forget_manifests, is_worth_staging, stage
 
@@ -54,9 +55,11 @@ class TableWorker:
         return is_sound and not position.held and self.ack.cut == position.cut
 
     def next_step(self, table: Table, position: Position) -> Step | None:
+        if self._subject != (table.oid, table.generation):
+            return Step.OPEN
         if time.monotonic() < self._retry_at:
             return None
-        if self._lake is None or self._subject != (table.oid, table.generation):
+        if self._lake is None:
             return Step.OPEN
         if self.ack.broken_generation is not None:
             return None
@@ -75,13 +78,26 @@ class TableWorker:
             return None
         stored = self._lake.delta.shape
         rewrites = stored is not None and stored != table.shape and not files_stay_valid(stored, table.shape)
-        return Step.REBUILD if is_new or copies or rewrites else Step.APPLY
+        is_long = is_new or copies or rewrites or position.largest_row > LARGE_ROW_BYTES
+        return Step.REBUILD if is_long else Step.APPLY
 
     def take(self, step: Step, control: ControlState, table: Table) -> None:
+        error = self.ack.error
+        if self._subject != (table.oid, table.generation):
+            self._failures, self._retry_at = 0, 0.0
         self._subject = (table.oid, table.generation)
         try:
-            self._take(step, control, table)
-            self._failures = 0
+            largest = (
+                control.positions[table.oid].largest_row,
+                *(c.largest_message for c in table.live_copies.values()),
+            )
+            with self._reader.memory.room_for(0 if step is Step.OPEN else max(largest)):
+                self._take(step, control, table)
+            # Opening the table again does not yet show that the step which failed will work.
+            if step is Step.OPEN and self._failures and self.next_step(table, control.positions[table.oid]):
+                self.ack = replace(self.ack, error=error)
+            else:
+                self._failures = 0
         except BrokenGenerationError as broken:
             log.warning("Asking for a new copy of %s, since %s", self._path, broken)
             self.ack = replace(self.ack, error=None, broken_generation=table.generation, broken_because=str(broken))
@@ -123,11 +139,14 @@ class TableWorker:
 
     def _note_failure(self, error: Exception) -> None:
         self._lake = None
-        self._failures += 1
-        self._retry_at = time.monotonic() + min(2**self._failures / 4, _LONGEST_PAUSE)
         if isinstance(error, ForeignTableError):
             self._retry_at = time.monotonic() + 2
             self.ack = Ack(str(self._path), error=str(error))
+            return
+        self._failures += 1
+        self._retry_at = time.monotonic() + min(2 ** min(self._failures, 10) / 4, _LONGEST_PAUSE)
+        if isinstance(error, TooLittleMemoryError):
+            self.ack = replace(self.ack, error=str(error))
             return
         log.warning("Writing %s failed", self._path, exc_info=error)
         if self._failures >= _FAILURES_BEFORE_ERROR:

@@ -73,7 +73,7 @@ class Schema:
         self.database.psql(self.name, script)
 
     def follow(self):
-        self.pipeline.must("tables", "add", f"{self.name}.*")
+        self.pipeline.change_tables("add", f"{self.name}.*")
 
     def begin(self, script):
         self.play(script)
@@ -96,4 +96,4 @@ def schema(shared, request):
     made = Schema(shared, re.sub(r"\W+", "_", request.node.name.removeprefix("test_").lower())[-60:].strip("_"))
     shared.database.run(f"create schema {made.name}")
     yield made
-    shared.must("tables", "remove", f"{made.name}.*")
+    shared.change_tables("remove", f"{made.name}.*")

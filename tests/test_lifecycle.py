@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from schemas.kafka import list_topics
+from schemas.lsn import parse_lsn
 from tests.support.pipeline import WALBROOK, eventually, walbrook
 from tests.test_stream import confirmed, wal_end
 
@@ -101,6 +102,15 @@ def test_an_adopted_publication_outlives_a_drop_of_the_running_pipeline(services
     assert database.made_objects() == ["theirs"]
     assert database.run("select tablename from pg_publication_tables").fetchall() == [("t",)]
     eventually(lambda: not [topic for topic in list_topics(services.kafka) if topic.startswith(pipeline.name)])
+
+
+def test_status_prints_json(shared):
+    shared.must("wait")
+    (pipeline,) = json.loads(shared.must("status", "--json"))["pipelines"]
+    table = next(table for table in pipeline["tables"] if (table["schema"], table["table"]) == ("idle", "t"))
+    assert (pipeline["name"], table["state"], table["copies"], table["error"]) == (shared.name, "STREAMING", 1, None)
+    assert table["path"] == str(shared.lake / "idle/t")
+    assert parse_lsn(pipeline["confirmed_lsn"]) <= parse_lsn(table["applied_lsn"])
 
 
 def test_tail_prints_events_as_text_and_json(schema):

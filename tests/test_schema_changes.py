@@ -44,7 +44,8 @@ def test_column_changes_and_housekeeping_need_no_copy(schema):
         "vacuum full t; update t set a = 'c'",
         "begin; alter table t rename a to x; alter table t rename b to a; alter table t rename x to b; commit;"
         "insert into t values (2, 'd', 'e')",
-        "cluster t using t_pkey; alter table t rename id to key; delete from t where key = 2",
+        "cluster t using t_pkey; delete from t where id = 2",
+        "alter table t rename id to key; update t set key = 3",
         "alter table t drop a, drop at",
     ):
         table = schema.after(script)["t"]

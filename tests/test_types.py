@@ -75,11 +75,11 @@ def test_overrides_hold_in_the_copy_and_the_stream(schema):
     path = schema.table("overridden")["path"]
     assert LakeRows(path).types == {"amount": "double", "code": "short", "at": "string", "exact": "decimal(5,1)"}
     rows = query_lake(
-        path, "select amount, code, at, cast(exact as varchar), _rescued_data from t order by code"
-    ).to_pylist()
-    assert [list(row.values()) for row in rows] == [
-        [0.1, 7, "infinity", "2.3", '{"amount":"0.10000000000000000001","exact":"2.25"}'],
-        [0.1, 32767, "2020-01-01", "9999.9", '{"amount":"0.1","code":"70000","exact":"1000000000"}'],
+        path, "select amount, code, at, cast(exact as varchar) as exact, _rescued_data from t order by code"
+    )
+    assert [[*values, json.loads(rescued)] for *values, rescued in map(dict.values, rows.to_pylist())] == [
+        [0.1, 7, "infinity", "2.3", {"amount": "0.10000000000000000001", "exact": "2.25"}],
+        [0.1, 32767, "2020-01-01", "9999.9", {"amount": "0.1", "code": "70000", "exact": "1000000000"}],
     ]
 
 

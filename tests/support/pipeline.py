@@ -1,6 +1,5 @@
-"""Drives Walbrook as its users do, through the command."""
+"""Drives Walbrook as its users do, through the command. Frequent calls use its client, to spare a process."""
 
-import json
 import os
 import signal
 import subprocess
@@ -10,8 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.processes import free_port
+from schemas.errors import UnreachableError
 from schemas.names import display_name
+from schemas.settings import Settings
 from tests.support.lake import LakeRows, SourceRows
+from walbrook.client import Client
+from walbrook.commands.wait import wait_for_lake
 
 WALBROOK = str(Path(sys.executable).with_name("walbrook"))
 
@@ -37,6 +40,7 @@ class Pipeline:
         self.flags += ["--state", str(home / "state"), "--listen", self.address, *map(str, flags)]
         self.flags += ["--kafka", kafka] if kafka else []
         self.process = None
+        self._client = Client(Settings(), self.address)
         self._groups = []
 
     def spawn(self, command):
@@ -51,7 +55,8 @@ class Pipeline:
 
         def is_up():
             assert self.process.poll() is None, self.log.read_text()
-            return self.cli("status").returncode in (0, 1)
+            with suppress(UnreachableError):
+                return self._client.status()
 
         eventually(is_up, 600)
         return self
@@ -76,16 +81,19 @@ class Pipeline:
         return done.stdout
 
     def wait(self):
-        self.must("wait", "--timeout", 300)
+        wait_for_lake(self._client, 120)
 
     def settle(self):
         """Like `wait`, where some tables may be stopped."""
-        done = self.cli("wait", "--timeout", 300)
+        done = self.cli("wait", "--timeout", 120)
         assert done.returncode in (0, 1) and "still behind" not in done.stderr, done.stderr
         return done
 
+    def change_tables(self, action, pattern):
+        self._client.request("POST", f"/tables/{action}", {"tables": [pattern]})
+
     def status(self):
-        return json.loads(self.cli("status", "--json").stdout)["pipelines"][0]
+        return self._client.request("GET", "/status")["pipelines"][0]
 
     def tables(self):
         return {(table["schema"], table["table"]): table for table in self.status()["tables"]}
