@@ -44,7 +44,7 @@ def capture(rig: Rig, size: int, per_transaction: int = 1000) -> Figures:
     launched = time.monotonic()
     with rig.running("produce"):
         # From the moment at which the server was asked for the stream, by its own clock.
-        age = "select extract(epoch from clock_timestamp() - query_start) from pg_stat_activity where query ~ '^START_REPL'"
+        age = "select extract(epoch from now() - query_start) from pg_stat_activity where query ~ '^START_REPL'"
         began = time.monotonic() - float(one_row(rig.source, age)[0])
         ended = rig.time_of(lambda status: parse_lsn(status.cut_lsn or "0/0") >= parse_lsn(end))
         assert rig.client.pipeline().tables[0].queued_events == size

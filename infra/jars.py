@@ -2,15 +2,18 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+import httpx
 import platformdirs
 from filelock import FileLock
 
@@ -124,9 +127,17 @@ def _ivy_settings(mirror: str | None) -> Element:
         repository["root"] = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
         if url.username:
             login = {"username": unquote(url.username), "passwd": unquote(url.password or "")}
-            SubElement(root, "credentials", login, host=url.hostname or "")
+            SubElement(root, "credentials", login, host=url.hostname or "", realm=_realm(repository["root"]))
     SubElement(SubElement(root, "resolvers"), "ibiblio", repository)
     return root
+
+
+def _realm(repository: str) -> str:
+    """Ivy gives a login only to the realm that it was stored for. If the mirror is away, Ivy will say so."""
+    with suppress(httpx.HTTPError):
+        challenge = httpx.head(repository.rstrip("/") + "/org/any/1/any-1.pom").headers.get("www-authenticate", "")
+        return "".join(re.findall(r'realm="([^"]*)"', challenge)[:1])
+    return ""
 
 
 def _mirror(settings: Settings) -> str | None:
@@ -140,11 +151,16 @@ def _mirror_of_maven(path: Path) -> str | None:
     if not path.exists():
         return None
     try:
-        mirrors = ElementTree.parse(path).findall(".//{*}mirror")
+        maven = ElementTree.parse(path)
     except ElementTree.ParseError as error:
         raise UsageError(f"{path} is not valid XML ({error}): correct it, or give --maven-mirror.") from None
-    for mirror in mirrors:
+    for mirror in maven.findall(".//{*}mirror"):
         covered = {name.strip() for name in mirror.findtext("{*}mirrorOf", "").split(",")}
         if covered & {"*", "external:*", "central"} and "!central" not in covered:
-            return mirror.findtext("{*}url", "").strip()
+            url = mirror.findtext("{*}url", "").strip()
+            for server in maven.findall(".//{*}server"):
+                login = [quote(server.findtext(f"{{*}}{part}", ""), safe="") for part in ("username", "password")]
+                if server.findtext("{*}id") == mirror.findtext("{*}id") and all(login):
+                    return url.replace("://", f"://{':'.join(login)}@", 1)
+            return url
     return None

@@ -174,8 +174,6 @@ class Follower:
             self._failures, self._retry_at = [], 0.0
         if self.notes.is_new:
             reason = FIRST_COPY
-        else:
-            log.info("Copying %s again: %s", self, reason)
         self.notes = replace(self.notes, is_complete=False)
         self.table = replace(self.table, generation=self._clock.next_cut, start=self.position, reason=reason)
         self._set_shape(self.builder.build(self.notes.widened, {}))
@@ -269,6 +267,8 @@ class Follower:
             can_widen=self.builder.can_widen,
             progress=Copy(shape, first_offset, first_offset, sum(heap.estimated_rows for heap in heaps)),
         )
+        if not notes.is_complete and job.takes_rows:
+            log.info("Copying %s, since %s", self, self.table.reason)
         self._jobs.append(job)
         self._set_parts({heap.name.oid: Part(copy=job.id) for heap in heaps})
         return job

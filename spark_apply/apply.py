@@ -9,6 +9,7 @@ from spark_apply.data_files import DataFile, candidates, count_rows, has_key_ran
 from spark_apply.fold import Summary, fold, replaced_rows, summarise
 from spark_apply.lake import BrokenGenerationError, LakeTable, Progress
 from spark_apply.lake_schema import files_stay_valid
+from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader, Span
 from spark_apply.rows import row_columns
 from spark_apply.staging import stage
@@ -65,7 +66,9 @@ def _with_events(
             raise BrokenGenerationError(_GAP)
         return files + added
 
-    folded = fold(events, span).persist()
+    breaker = reader.memory.breaker(span.end.largest_row)
+    # Spark's cache would keep several copies of a large row. Folding again is cheaper.
+    folded = fold(events, span).persist() if span.end.largest_row <= LARGE_ROW_BYTES else breaker(fold(events, span))
     try:
         summary = summarise(folded, shape, key_range=has_key_range(shape))
         _require_complete(summary, span)
@@ -74,8 +77,8 @@ def _with_events(
         rows = folded.where("adds")
         if summary.unchanged and shape.key:
             older = stored and replaced_rows(stored, folded, shape, summary, *row_columns(shape))
-            rows = rows_to_add(folded, older, shape, summary.unchanged)
-        added = lake.delta.write(rows, shape) if summary.adds else []
+            rows = rows_to_add(folded, older, shape, summary.unchanged, breaker)
+        added = lake.delta.write(breaker(rows), shape) if summary.adds else []
         if stored:
             remaining = lake.delta.without(touched, replaced_rows(stored, folded, shape, summary, "file", "position"))
             files = [*set(files).difference(touched), *remaining]

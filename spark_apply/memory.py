@@ -2,18 +2,20 @@
 
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from schemas.errors import WalbrookError
+
+Breaker: TypeAlias = Callable[[DataFrame], DataFrame]
 
 LARGE_ROW_BYTES = 8 << 20
 # Each of Spark's operators keeps a buffer of up to twice the largest row that it has met.
 _HEAP_PER_BYTE = 36
-_READ_AHEAD_BYTES = 256 << 20
-_BATCH_ROWS = "spark.sql.parquet.columnarReaderBatchSize"
+_READ_AHEAD_BYTES = 64 << 20
 
 
 class TooLittleMemoryError(WalbrookError):
@@ -25,13 +27,17 @@ class Memory:
         self._spark = spark
         self._one_at_a_time = threading.Lock()
         context = spark.sparkContext
-        is_local = context.master.startswith("local")
+        is_local = str(context.master).startswith("local")
         runtime = context._jvm.Runtime.getRuntime()  # type: ignore[union-attr]
         self._heap = int(runtime.maxMemory() if is_local else context._jsc.sc().executorMemory() << 20)
         self._flag = "--spark-memory" if is_local else "--executor-memory"
 
-    def fits_side_by_side(self, largest_row: int) -> bool:
-        return _HEAP_PER_BYTE * largest_row * self._spark.sparkContext.defaultParallelism <= self._heap
+    def breaker(self, largest_row: int) -> Breaker:
+        """Where large rows may not fit side by side, it gives the next operators one task, and frees the buffers of
+        those before."""
+        if _HEAP_PER_BYTE * largest_row * self._spark.sparkContext.defaultParallelism <= self._heap:
+            return lambda rows: rows
+        return lambda rows: rows.repartition(1)
 
     @contextmanager
     def room_for(self, largest_row: int) -> Iterator[None]:
@@ -43,10 +49,14 @@ class Memory:
                 f"A row of {largest_row >> 20} MiB needs more memory than Spark has: restart with {self._flag} "
                 f"{math.ceil(needed / 1e9) + 1}GB, or shrink the row and resync the table."
             )
-        with self._one_at_a_time:
-            usual = self._spark.conf.get(_BATCH_ROWS) or ""
-            self._spark.conf.set(_BATCH_ROWS, max(1, _READ_AHEAD_BYTES // largest_row))
-            try:
-                yield
-            finally:
-                self._spark.conf.set(_BATCH_ROWS, usual)
+        # These bound, in rows, what Spark holds without counting it.
+        frugal = {
+            "spark.sql.parquet.columnarReaderBatchSize": max(1, _READ_AHEAD_BYTES // largest_row),
+            "spark.sql.windowExec.buffer.in.memory.threshold": max(1, _READ_AHEAD_BYTES // largest_row),
+            "spark.sql.execution.useObjectHashAggregateExec": False,
+        }
+        with self._one_at_a_time, ExitStack() as restore:
+            for name, value in frugal.items():
+                restore.callback(self._spark.conf.set, name, self._spark.conf.get(name) or "")
+                self._spark.conf.set(name, value)
+            yield

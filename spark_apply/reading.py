@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from schemas.control import Copy, Pipeline, Position, Table, Trait
 from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
 from schemas.names import copy_topic
-from spark_apply.memory import Memory
+from spark_apply.memory import Breaker, Memory
 from spark_apply.rows import conform_avro, from_avro, text
 
 EVENTS_PER_TASK = 100_000
@@ -60,7 +60,8 @@ class KafkaReader:
         """With the table's present columns, and the old identity as `old_c<n>` and `old_rescued`."""
         tasks = span.count // EVENTS_PER_TASK
         messages = self._read(span.table.topic, span.start.offsets, span.end.offsets, tasks)
-        messages = _joined(messages) if span.has(Trait.PIECES) else messages
+        breaker = self.memory.breaker(span.end.largest_row)
+        messages = _joined(messages, breaker) if span.has(Trait.PIECES) else messages
         shape, frames = span.table.shape, []
         for header in (header for header, cut in span.end.layouts.items() if cut > span.start.cut):
             written = layouts[header].shape
@@ -84,17 +85,14 @@ class KafkaReader:
             )
         events = reduce(DataFrame.union, frames)
         # One partition spares a small batch every shuffle, and gives it one file.
-        is_small = not tasks and not span.has(Trait.PIECES)
-        return events if not is_small and self.memory.fits_side_by_side(span.end.largest_row) else events.coalesce(1)
+        return breaker(events if tasks or span.has(Trait.PIECES) else events.coalesce(1))
 
     def copied_rows(self, copy_id: str, copy: Copy, first_offset: int) -> DataFrame:
         tasks = (copy.end_offset - first_offset) // _COPY_MESSAGES_PER_TASK
         messages = self._read(copy_topic(self._pipeline), [first_offset], [copy.end_offset], tasks)
         messages = messages.where(f"key = x'{copy_id.encode().hex()}'")
         if copy.largest_message > MAX_MESSAGE_BYTES:
-            messages = _joined(messages)
-        if not self.memory.fits_side_by_side(copy.largest_message):
-            messages = messages.coalesce(1)
+            messages = _joined(messages, self.memory.breaker(copy.largest_message))
         columns = copy.shape.columns
         return (
             _decoded(messages, copy_schema(copy.shape))
@@ -130,14 +128,18 @@ def _decoded(messages: DataFrame, schema: AvroSchema) -> DataFrame:
     )
 
 
-def _joined(messages: DataFrame) -> DataFrame:
+def _joined(messages: DataFrame, breaker: Breaker) -> DataFrame:
     """Puts messages that travelled in pieces together again. A producer that died may have left one incomplete."""
     is_piece = _starts_with(PIECE_HEADER.hex())
     pieces = _decoded(messages.where(is_piece), PIECE_SCHEMA).select("record.*")
-    whole = pieces.groupBy("message").agg(
-        F.expr("listagg(data) within group (order by index) as value"), F.expr("count(*) = max(count) as is_whole")
+    whole = (
+        breaker(pieces)
+        .groupBy("message")
+        .agg(
+            F.expr("listagg(data) within group (order by index) as value"), F.expr("count(*) = max(count) as is_whole")
+        )
     )
-    return messages.where(f"not {is_piece}").select("value").union(whole.where("is_whole").select("value"))
+    return breaker(messages.where(f"not {is_piece}").select("value").union(whole.where("is_whole").select("value")))
 
 
 def _is_in_its_epoch(pipeline: Pipeline, span: Span) -> str:

@@ -12,6 +12,7 @@ from schemas.events import AvroSchema, row_schema
 from schemas.names import RESCUED_COLUMN, avro_field_names
 
 NO_RESCUED = "cast(null as map<string, string>)"
+_LONGEST_PLAIN = 256
 
 
 def text(value: str) -> str:
@@ -72,9 +73,14 @@ def identity(shape: Shape) -> list[str]:
     """Expressions that are equal just where two rows have the same key in the source."""
     parts = ["part"] if shape.partitioned else []
     for column in shape.identity:
-        # Spark takes -0.0 for 0.0, and two values that were clamped alike differ only in their text.
-        is_float = column.type.kind in (Kind.FLOAT, Kind.DOUBLE)
-        parts.append(f"cast(c{column.id} as string)" if is_float else f"c{column.id}")
-        if column.can_rescue:
+        value, kind = f"c{column.id}", column.type.kind
+        if kind in (Kind.FLOAT, Kind.DOUBLE):
+            value = f"cast({value} as string)"  # Spark takes -0.0 for 0.0
+        elif kind in (Kind.STRING, Kind.BINARY) and not column.type.array and not shape.key:
+            # Sorts and joins copy their keys often. Padding keeps a digest apart from every short value.
+            digest = f"cast(rpad(sha2({value}, 256), {_LONGEST_PLAIN + 1}) as {kind})"
+            value = f"if(octet_length({value}) > {_LONGEST_PLAIN}, {digest}, {value})"
+        parts.append(value)
+        if column.can_rescue:  # two values that were clamped alike differ only in their text
             parts.append(f"rescued[{text(column.name)}]")
     return parts or ["part * 0"]

@@ -11,10 +11,13 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from schemas.columns import Shape
+from spark_apply.memory import Breaker
 from spark_apply.rows import identity, rescued_map, row_columns, text
 
 
-def rows_to_add(folded: DataFrame, replaced: DataFrame | None, shape: Shape, left_out: Sequence[int]) -> DataFrame:
+def rows_to_add(
+    folded: DataFrame, replaced: DataFrame | None, shape: Shape, left_out: Sequence[int], breaker: Breaker
+) -> DataFrame:
     """`replaced` holds the lake's rows in which the histories may begin."""
     ids = [column.id for column in shape.columns if column.id in left_out]
     names = {column.id: text(column.name) for column in shape.columns}
@@ -36,7 +39,8 @@ def rows_to_add(folded: DataFrame, replaced: DataFrame | None, shape: Shape, lef
     }
     filled = {f"c{n}": f"f{n}.value" for n in ids} | {"rescued": rescued_map(texts)}
     return (
-        sources.selectExpr("*", *map(newest, ids))
+        breaker(sources)
+        .selectExpr("*", *map(newest, ids))
         .where("adds")
         .selectExpr(*(f"{filled.get(name, name)} as {name}" for name in row_columns(shape)))
     )

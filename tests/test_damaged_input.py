@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from itertools import pairwise
 
 import fastavro
 import pytest
@@ -114,7 +115,7 @@ def test_a_damaged_message_gives_no_row_that_it_does_not_spell(body):
 def test_a_damaged_stream_gives_an_error_or_whole_events(stream, cuts):
     ends = sorted({*cuts, 0, len(stream)})
     try:
-        events = read_all([stream[start:end] for start, end in zip(ends, ends[1:], strict=False)])
+        events = read_all([stream[start:end] for start, end in pairwise(ends)])
     except ProtocolError as error:
         assert " message" in str(error)
     else:

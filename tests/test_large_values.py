@@ -7,7 +7,8 @@ NOISE = "(select string_agg(md5(g::text), '') from generate_series(1, 100000) g)
 
 def test_large_rows_arrive_in_the_copy_and_in_a_table_with_no_key(schema):
     schema.begin(
-        f"create table t (n int, big text); alter table t replica identity full; insert into t values (1, {NOISE}), (1, {NOISE})"
+        "create table t (n int, big text); alter table t replica identity full; "
+        f"insert into t values (1, {NOISE}), (1, {NOISE})"
     )
     tables = schema.after(
         "update t set n = 2 where ctid = (select min(ctid) from t); insert into t values (3, 'small')"

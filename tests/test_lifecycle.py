@@ -45,7 +45,7 @@ def test_ctrl_c_then_catch_up_then_drop_on_the_local_node(database, new_pipeline
         )
         is None
     )
-    assert pipeline.log.read_text().count("Copying") <= 1
+    assert pipeline.log.read_text().count("Copying") == 1
 
     _, *drop = shlex.split(goodbye.partition("free it with: ")[2])
     options = {"env": os.environ | {"PGPASSWORD": database.password, "WALBROOK_LISTEN": pipeline.address}}
@@ -83,9 +83,14 @@ def test_the_stages_run_apart_and_the_slot_waits_for_the_lake(services, database
     assert (late.returncode, pipeline.tables()["public", "t"]["queued_events"]) == (1, 1)
     assert confirmed(pipeline) <= before
 
-    pipeline.spawn([WALBROOK, "apply", *settings])
+    pipeline.spawn([WALBROOK, "apply", *settings, "--spark-memory", "1GB"])
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
     eventually(lambda: confirmed(pipeline) > before)
+
+    database.run("insert into t values (3, repeat('x', 40 << 20))")
+    assert (
+        "A row of 40 MiB needs more memory than Spark has: restart with --spark-memory 3GB" in pipeline.settle().stderr
+    )
 
 
 def test_an_adopted_publication_outlives_a_drop_of_the_running_pipeline(services, database, new_pipeline):

@@ -17,12 +17,13 @@ from tests.support.lake import query_lake
 COLUMNS = """(id int primary key, v text, gone int, r real, n numeric(38,2), ts timestamp, tz timestamptz, d date,
               b bytea, a int[])"""
 HISTORY = """
-insert into {0} select g, 'v' || g, g, 'NaN', 999999999999999999999999999999999999.99, '0001-01-01', '9999-12-31 23:59:59.999999Z',
-    '1582-10-10', '\\x00', array[g, null] from generate_series(1, 6) g;
+insert into {0} select g, 'v' || g, g, 'NaN', 999999999999999999999999999999999999.99, '0001-01-01',
+    '9999-12-31 23:59:59.999999Z', '1582-10-10', '\\x00', array[g, null] from generate_series(1, 6) g;
 -- step
 alter table {0} drop gone, add flag boolean default true; alter table {0} rename v to "new name";
 -- step
-alter table {0} add note text; update {0} set "new name" = 'changed', note = 'n', r = 1.5 where id = 2; delete from {0} where id in (3, 6);
+alter table {0} add note text; update {0} set "new name" = 'changed', note = 'n', r = 1.5 where id = 2;
+delete from {0} where id in (3, 6);
 """
 EXPECTED = [[1, "v1", True, None], [2, "changed", True, "n"], [4, "v4", True, None], [5, "v5", True, None]]
 QUERY = "select id, new_name, flag, note from {} where d < date '1600-01-01' and n > 0 order by id"

@@ -103,13 +103,16 @@ def test_any_name_stays_text(schema):
     long = "é" * 31
     tables = schema.begin(
         f"""create table "x'; drop table t; --" ("a'b" int primary key, "${{env:HOME}}" text, "%s{{0}}" date, "\\" int);
-            create table "{long}" ("{long}" int primary key, "İ" int, "i̇" int, "ı" int, "I" int, "_partition" int, " " int);
-            create table ".." (file int primary key, position int, "_metadata" int, "_change_type" int, "_rescued_data" int);
+            create table "{long}" ("{long}" int primary key, "İ" int, "i̇" int, "\u0131" int, "I" int,
+                "_partition" int, " " int);
+            create table ".." (file int primary key, position int, "_metadata" int, "_change_type" int,
+                "_rescued_data" int);
             create table "_delta_log" ("a
 b" int primary key)"""
     )
     schema.after(
-        f"""insert into "x'; drop table t; --" values (1, 'x', 'infinity', 1); insert into "{long}" values (1, 2, 3, 4, 5, 6, 7);
+        f"""insert into "x'; drop table t; --" values (1, 'x', 'infinity', 1);
+            insert into "{long}" values (1, 2, 3, 4, 5, 6, 7);
             insert into ".." values (1, 2, 3, 4, 5); insert into "_delta_log" values (1)"""
     )
     schema.after(

@@ -51,7 +51,8 @@ def test_the_type_map(schema):
 def test_keys_that_clamp_alike_stay_apart_under_updates(schema):
     schema.begin(
         """create table t (at date primary key, n numeric(4,1), big text); alter table t alter big set storage external;
-           insert into t values ('infinity', 'NaN', repeat('a', 9000)), ('20000-01-01', 1, null), ('9999-12-31', 2, null)"""
+           insert into t values ('infinity', 'NaN', repeat('a', 9000)),
+               ('20000-01-01', 1, null), ('9999-12-31', 2, null)"""
     )
     tables = schema.after(
         """update t set n = 3 where at = '20000-01-01'; update t set at = '30000-01-01' where at = 'infinity';
@@ -69,7 +70,8 @@ def test_overrides_hold_in_the_copy_and_the_stream(schema):
     schema.follow()
     schema.pipeline.wait()
     schema.play(
-        "insert into overridden values (0.1, 70000, '2020-01-01', 1e9); update overridden set exact = 2.25 where code = 7"
+        "insert into overridden values (0.1, 70000, '2020-01-01', 1e9); "
+        "update overridden set exact = 2.25 where code = 7"
     )
     schema.pipeline.wait()
     path = schema.table("overridden")["path"]
@@ -103,7 +105,7 @@ def test_server_encodings(services, new_pipeline):
                 rows += f", (convert_from('\\x{odd}', '{encoding}'), null)"
             source.run(rows)
             with closing(new_pipeline("public.*", source=source).start("produce")) as pipeline:
-                table = eventually(lambda: next((t for t in pipeline.tables().values() if t["copies"]), None))  # noqa: B023
+                table = eventually(lambda: next((t for t in pipeline.tables().values() if t["copies"]), None))
                 assert table["copying"]["rows"] == (2 if odd else 1)
                 source.run(f'delete from "{text}"; {rows}')
                 events = pipeline.must("tail", "--json", "--from-start", "--limit", 4 if odd else 2).splitlines()

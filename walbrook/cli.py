@@ -68,7 +68,7 @@ def main() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="walbrook", standalone_mode=False))
     except typer.TyperException as error:
         # A stray word may be a connection string that lost its flag or its quotes.
-        message = re.sub(r"(extra argument\S*) \(.*", r"\1", error.format_message(), flags=re.DOTALL)  # type: ignore[attr-defined]
+        message = re.sub(r"(extra argument\S*) \(.*", r"\1", error.format_message(), flags=re.DOTALL)
         _fail(UsageError(f"{message.rstrip('.')}: see --help."))
     except WalbrookError as error:
         _fail(error)

@@ -53,8 +53,6 @@ class Watcher:
                 log.info("%s is streaming into %s (rows: %s)", table, table.path, f"{table.rows or 0:,}")
             case TableState.ERRORED:
                 log.warning("%s is stopped. %s", table, table.error)
-            case TableState.SNAPSHOT:
-                log.info("Copying %s, since %s", table, table.copy_reason)
             case TableState.PAUSED:
                 log.info("%s is paused", table)
 

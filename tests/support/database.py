@@ -48,8 +48,11 @@ class Database:
     def value(self, query, parameters=None):
         return self.run(query, parameters).fetchone()[0]
 
+    def connect_as_admin(self):
+        return psycopg.connect(self.plain_dsn(self._admin_dsn), autocommit=True)
+
     def as_admin(self, script):
-        with psycopg.connect(self.plain_dsn(self._admin_dsn), autocommit=True) as admin:
+        with self.connect_as_admin() as admin:
             admin.execute(script)
 
     def psql(self, schema, script):

@@ -182,13 +182,14 @@ class Playwright:
         )
         columns = ", ".join([f"{key} int not null", *(f"{other} {self.random.choice(TYPES)}" for other in others)])
         full, index = f"alter table {name} replica identity full", self._fresh("index")
+        key_type = self.random.choice(_KEY_TYPES)
         leaves = "; ".join(self._leaf(name, n) for n in self.random.sample(range(3), self.random.randint(2, 3)))
         return self.random.choice(
             [
                 f"create table {name} ({columns}, primary key ({key}))",
                 f"create table {name} ({columns}, primary key ({key})); {full}",
                 f"create table {name} ({columns}, primary key ({key}) deferrable); {full}",
-                f"create table {name} ({columns}, {second} {self.random.choice(_KEY_TYPES)}, primary key ({second}, {key}))",
+                f"create table {name} ({columns}, {second} {key_type}, primary key ({second}, {key}))",
                 f"create table {name} ({columns}); {full}",
                 f"create table {name} ({columns}); create unique index {index} on {name} ({key}); "
                 f"alter table {name} replica identity using index {index}",
@@ -213,7 +214,8 @@ class Playwright:
         return f"alter table {table.name} drop {self._other_column(table)[0]}"
 
     def rename_column(self, table):
-        return f"alter table {table.name} rename {self.random.choice(table.columns)[0]} to {quoted(self.random.choice(NAMES))}"
+        old, new = self.random.choice(table.columns)[0], quoted(self.random.choice(NAMES))
+        return f"alter table {table.name} rename {old} to {new}"
 
     def swap_columns(self, table):
         left, right = self._other_column(table)[0], self._other_column(table)[0]
@@ -250,7 +252,8 @@ class Playwright:
     def change_key(self, table):
         drop = f"drop constraint {table.primary_key}, " if table.primary_key else ""
         columns = ", ".join([table.columns[0][0], self._other_column(table)[0]][: self.random.randint(1, 2)])
-        return f"alter table {table.name} {drop}{self.random.choice([f'add primary key ({columns})', 'replica identity full'])}"
+        then = self.random.choice([f"add primary key ({columns})", "replica identity full"])
+        return f"alter table {table.name} {drop}{then}"
 
     def change_identity(self, table):
         target = self.random.choice([table.name, *table.leaves])
@@ -277,7 +280,8 @@ class Playwright:
         leaf, number, key = self._fresh("leaf"), self.random.randrange(3), table.columns[0][0]
         columns = ", ".join(f"{name} {kind}" for name, kind in reversed(table.columns))
         return (
-            f"create table {leaf} ({columns}, primary key ({key})); insert into {leaf} ({key}) values ({number * _LEAF_WIDTH}); "
+            f"create table {leaf} ({columns}, primary key ({key})); "
+            f"insert into {leaf} ({key}) values ({number * _LEAF_WIDTH}); "
             f"alter table {table.name} attach partition {leaf} {self._bounds(number)}"
         )
 
