@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 FIRST_COPY = "it joined the pipeline"
 _FAILURES_BEFORE_ERROR = 3
+# On a busy table the next event clears a doubt about its columns, and spares it a copy.
+_DOUBT_SECONDS = 2
 
 
 class Clock(Protocol):
@@ -101,6 +103,7 @@ class Follower:
         self._jobs: list[CopyJob] = []
         self._failures: list[str] = []
         self._retry_at = 0.0
+        self._trusted_at = time.monotonic()
         self.matchers = {oid: Matcher(heap.settled, in_doubt=heap.in_doubt) for oid, heap in heaps.items()}
         # A snapshot does not outlive its producer.
         self._set_parts({oid: Part() for oid, part in table.parts.items() if part.floor is None})
@@ -321,16 +324,21 @@ class Follower:
         waiting = {part.copy for part in self.table.parts.values() if part.floor is None or part.since > ack.cut}
         return {key: copy for key, copy in self.table.live_copies.items() if key in waiting}
 
+    @property
+    def _in_doubt(self) -> bool:
+        return any(matcher.in_doubt for matcher in self.matchers.values())
+
     def settle(self, lsn: Lsn) -> None:
         """Once the stream has reached the catalog, every match of columns is either proved or not."""
+        if not self._in_doubt or lsn < self.notes.held_until:
+            self._trusted_at = time.monotonic()
+        elif time.monotonic() > self._trusted_at + _DOUBT_SECONDS:
+            self.renew("columns were dropped and added, and the stream does not tell which is which")
         for oid, heap in list(self.heaps.items()):
             in_doubt = self.matchers[oid].in_doubt
-            if in_doubt and lsn >= self.notes.held_until:
-                self.renew("columns were dropped and added, and the stream does not tell which is which")
-                return
             if in_doubt != heap.in_doubt:
                 self.heaps[oid] = replace(heap, in_doubt=in_doubt)
-            elif lsn >= self.notes.held_until and heap.settled is not heap.latest.attributes:
+            elif not in_doubt and lsn >= self.notes.held_until and heap.settled is not heap.latest.attributes:
                 self.heaps[oid] = replace(heap, settled=heap.latest.attributes)
                 self.matchers[oid] = Matcher(heap.latest.attributes)
 
@@ -345,7 +353,7 @@ class Follower:
             self.notes = replace(self.notes, is_new=False, is_complete=True, is_requested=False)
         if self.table.parts != self._sealed.parts:
             self.tally.traits.add(Trait.RESET)
-        held = incomplete or lsn < self.notes.held_until
+        held = incomplete or self._in_doubt or lsn < self.notes.held_until
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut, last, tally = self._clock.next_cut, self.position, self.tally
             fresh = self._copies_just_done()

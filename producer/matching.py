@@ -52,6 +52,11 @@ class Matcher:
         self._histories = {(each, disagreed or surviving(each) != surviving(best)) for each, disagreed in possible}
         return best
 
+    def confirm(self, latest: Sequence[Attribute]) -> None:
+        """The last Relation was still in force after `latest` was read. DDL would have ended it, so it shows those."""
+        columns = tuple(column.number for column in latest if column.published)
+        self._histories = {history for history in self._histories if history[0] == columns} or self._histories
+
     def _last_alive(self, now: Attribute) -> Attribute:
         return self._settled[now.number - 1] if now.dropped and now.number <= len(self._settled) else now
 

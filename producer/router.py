@@ -91,6 +91,8 @@ class Router:
         value_head = bytes.fromhex(layout.header) + avro_long(self._epoch) + avro_long(oid)
         encoded = encoder.events(text, changes, avro_long(follower.table.oid), value_head)
         counts = last_lsn >= follower.heaps[oid].since
+        if counts and follower.matchers[oid].in_doubt and last_lsn >= follower.notes.held_until:
+            follower.matchers[oid].confirm(follower.heaps[oid].latest.attributes)
         if counts and (too_large := list(filter(follower.builder.can_widen, encoded.too_large))):
             follower.widen(too_large)
         elif counts and (column := self._doubtful_enum(follower, oid, encoder, text, changes)):

@@ -109,6 +109,8 @@ class ControlWriter:
         self._written: Mapping[str, Any] = {}
         self._producer = Producer(
             client_config(address)
+            # The record of a wide table is large, but the broker judges it compressed.
+            | {"message.max.bytes": 64 << 20, "batch.size": MAX_MESSAGE_BYTES}
             | {"transactional.id": self._topic, "linger.ms": 1, "compression.type": "lz4", "retry.backoff.ms": 10}
         )
         self._producer.init_transactions(REQUEST_SECONDS)

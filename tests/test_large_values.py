@@ -21,8 +21,8 @@ def test_a_row_at_the_limit_arrives(schema):
     for script in ("insert into t values (1, 0, repeat('0123456789abcdef', 16 << 20))", "update t set n = 1"):
         schema.play(script)
         schema.pipeline.wait()
-    row = query_lake(schema.table()["path"], "select n, md5(big) as digest from t")
-    assert row.to_pylist() == [{"n": 1, "digest": schema.database.value(f"select md5(big) from {schema.name}.t")}]
+    (row,) = query_lake(schema.table()["path"]).to_pylist()
+    assert (row["n"], len(row["big"]), row["big"].count("0123456789abcdef")) == (1, 256 << 20, 16 << 20)
 
 
 def test_a_row_past_the_limit_stops_its_table_and_names_the_key(schema):

@@ -1,10 +1,13 @@
 """Which changes cost a copy, and how much of one. The cases in cases/ and the model test cover their results."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from deltalake import DeltaTable
 
 from tests.support.lake import query_lake
+from tests.support.pipeline import eventually
 
 PARTITIONED = """
 create table t (id int primary key, v text) partition by range (id);
@@ -50,6 +53,27 @@ def test_column_changes_and_housekeeping_need_no_copy(schema):
     ):
         table = schema.after(script)["t"]
         assert table["copies"] == 1, (script, table["copy_reason"])
+
+
+def test_a_busy_table_can_swap_one_column_for_another_with_no_copy(schema):
+    schema.begin("create table t (id serial primary key, old text default 'old')")
+    is_over = threading.Event()
+
+    def write():
+        with schema.database.connect() as writer:
+            while not is_over.wait(0.01):
+                writer.execute(f"insert into {schema.name}.t default values")
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        try:
+            eventually(lambda: schema.table()["rows"])
+            schema.play("alter table t drop old, add new text default 'fill', alter new set default 'fresh'")
+            schema.pipeline.wait()
+        finally:
+            is_over.set()
+    writing.result()
+    assert schema.assert_equal()["t"]["copies"] == 1
 
 
 def test_status_gives_the_reason_for_each_new_copy(schema):
