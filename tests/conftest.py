@@ -1,3 +1,4 @@
+import os
 import re
 from contextlib import ExitStack, closing
 
@@ -10,6 +11,9 @@ from tests.support.services import start_services
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+# No JVM here lives long enough to gain from the optimising compiler.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"

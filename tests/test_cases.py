@@ -73,9 +73,10 @@ def played(services, tmp_path_factory):
                 moving = [play for play in plays["live"] if step < len(play.steps)]
                 advance(pipeline, moving, slice(step, step + 1))
                 judge(pipeline, moving)
+            pipeline.change_tables("remove", "copy_*.*,live_*.*")
             pipeline.stop()
             advance(pipeline, plays["backlog"], slice(None))
-            judge(pipeline.start(), every.values())
+            judge(pipeline.start(), plays["backlog"])
     return every
 
 

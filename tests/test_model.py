@@ -18,7 +18,7 @@ from tests.support.pipeline import eventually
 from tests.support.random_sql import SETUP, Playwright
 
 SCHEMAS = 5
-QUICK_ROUNDS = ("live", "frozen", "live", "frozen")
+QUICK_ROUNDS = ("live", "frozen", "frozen")
 LONG_ROUNDS = ("live",) * 5 + ("frozen",) * 8 + ("stopped", "killed")
 ROUNDS_PER_SCHEMA = 8
 

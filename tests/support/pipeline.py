@@ -89,8 +89,8 @@ class Pipeline:
         assert done.returncode in (0, 1) and "still behind" not in done.stderr, done.stderr
         return done
 
-    def change_tables(self, action, pattern):
-        self._client.request("POST", f"/tables/{action}", {"tables": [pattern]})
+    def change_tables(self, action, patterns):
+        self._client.request("POST", f"/tables/{action}", {"tables": patterns})
 
     def status(self):
         return self._client.request("GET", "/status")["pipelines"][0]
