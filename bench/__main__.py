@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import TypeAlias
 
 from bench.rig import Rig, services
-from bench.workload import insert_rows, write_changes
+from bench.workload import add_odd_values, insert_rows, write_changes
 from infra.postgres_server import find_programs
 from producer.postgres import one_row
 from schemas.lsn import parse_lsn
@@ -25,8 +25,13 @@ def _backlog(rig: Rig, changes: int, per_transaction: int) -> str:
     return str(one_row(rig.source, "select pg_logical_emit_message(true, 'bench', '')::text")[0])
 
 
-def _require_rows(rig: Rig) -> None:
-    assert rig.client.pipeline().tables[0].rows == one_row(rig.source, "select count(*) from orders")[0]
+def _seconds_into_lake(rig: Rig) -> float:
+    began = time.monotonic()
+    with rig.running("run"):
+        wait_for_lake(rig.client, None)
+        seconds = time.monotonic() - began
+        assert rig.client.pipeline().tables[0].rows == one_row(rig.source, "select count(*) from orders")[0]
+    return seconds
 
 
 def capture(rig: Rig, size: int, per_transaction: int = 1000) -> Figures:
@@ -57,32 +62,28 @@ def single_rows(rig: Rig, size: int) -> Figures:
     return capture(rig, size // 10, per_transaction=1)
 
 
+def odd_values(rig: Rig, size: int) -> Figures:
+    add_odd_values(rig.source)
+    return capture(rig, size)
+
+
 def first_copy(rig: Rig, size: int) -> Figures:
     insert_rows(rig.source, size)
     rig.source.execute("vacuum analyze orders")
-    began = time.monotonic()
-    with rig.running("run"):
-        wait_for_lake(rig.client, None)
-        yield "into Delta with start-up, rows/s", size / (time.monotonic() - began)
-        _require_rows(rig)
+    yield "into Delta with start-up, rows/s", size / _seconds_into_lake(rig)
 
 
 def catch_up(rig: Rig, size: int) -> Figures:
-    with rig.running("run"):
-        wait_for_lake(rig.client, None)
+    yield "start until an empty table is in the lake, ms", 1000 * _seconds_into_lake(rig)
     _backlog(rig, size, 1000)
-    began = time.monotonic()
-    with rig.running("run"):
-        wait_for_lake(rig.client, None)
-        yield "into Delta with start-up, changes/s", size / (time.monotonic() - began)
-        _require_rows(rig)
+    yield "into Delta with start-up, changes/s", size / _seconds_into_lake(rig)
 
 
 def delay(rig: Rig, size: int) -> Figures:
     insert_rows(rig.source, size)
     with rig.running("run"):
         delays = []
-        for first in range(60):
+        for first in range(40):
             rig.source.execute(
                 "update orders set total = total + 1 where id %% 1000 = %s and id > %s", [first, size * 0.9]
             )
@@ -93,7 +94,7 @@ def delay(rig: Rig, size: int) -> Figures:
 
 
 WORKLOADS: dict[str, Callable[[Rig, int], Figures]] = {
-    workload.__name__: workload for workload in (capture, single_rows, first_copy, catch_up, delay)
+    workload.__name__: workload for workload in (capture, single_rows, odd_values, first_copy, catch_up, delay)
 }
 
 

@@ -18,6 +18,15 @@ _UPDATE = "update orders set status = 'paid', total = total + 1 where id between
 _DELETE = "delete from orders where id between %s and %s"
 
 
+def add_odd_values(connection: Connection) -> None:
+    """From now on, each tenth row has two values that Delta cannot hold."""
+    connection.execute(
+        """create function odd() returns trigger language plpgsql
+           as $$ begin new.total = 'NaN'; new.due = 'infinity'; return new; end $$;
+           create trigger odd before insert on orders for each row when (new.id % 10 = 0) execute function odd()"""
+    )
+
+
 def insert_rows(connection: Connection, count: int) -> None:
     connection.execute(_INSERT, [1, count])
 

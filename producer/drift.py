@@ -8,14 +8,15 @@ from producer.typemap import prints_alike
 from schemas.columns import Shape
 
 
-def shape_drift(before: Shape, after: Shape, overridden: set[str]) -> str | None:
+def shape_drift(before: Shape, after: Shape) -> str | None:
     if before.key != after.key:
         return "its key changed"
-    types = {column.id: column.type for column in before.columns}
+    earlier = {column.id: column for column in before.columns}
     for column in after.columns:
-        was = types.get(column.id, column.type)
-        if was != column.type and (column.name in overridden or not column.type.holds(was)):
-            return f"column {column.name} changed from {was} to {column.type}"
+        was = earlier.get(column.id, column)
+        # Under an override, the lake may hold less than the source.
+        if was.type != column.type and (was.overridden or column.overridden or not column.type.holds(was.type)):
+            return f"column {column.name} changed from {was.type} to {column.type}"
     return None
 
 

@@ -128,7 +128,7 @@ class Follower:
         if source.heaps and not self.heaps:
             return
 
-        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()], set(overrides))
+        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()])
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
         if reason:
@@ -154,11 +154,11 @@ class Follower:
                     self._hold()
                 self.heaps[oid] = replace(self.heaps[oid], latest=heap)
 
-    def _take_shape(self, copied: list[Heap], overridden: set[str]) -> str | None:
+    def _take_shape(self, copied: list[Heap]) -> str | None:
         before = self.table.shape
         fills: dict[int, Fill | None] = {column.id: column.fill for column in before.columns}
         after = self.builder.build(self.notes.widened, fills)
-        reason = shape_drift(before, after, overridden)
+        reason = shape_drift(before, after)
         for column in (column for column in after.columns if column.id not in fills):
             fill = self.builder.fill(column, copied)
             reason, fills[column.id] = (fill, None) if isinstance(fill, str) else (reason, fill)

@@ -40,6 +40,7 @@ class Producer:
         self._stream: Stream | None = None
         self._problem: str | None = None
         self._thread = threading.Thread(target=self._run, name="producer", daemon=True)
+        self.has_slot = threading.Event()
         self.started = threading.Event()
         self.ended = Future[None]()
 
@@ -67,7 +68,7 @@ class Producer:
             began = time.monotonic()
             try:
                 with ExitStack() as stack:
-                    stream = Stream(self._settings, self._kafka, self._commands, self._stop, stack)
+                    stream = Stream(self._settings, self._kafka, self._commands, self._stop, self.has_slot, stack)
                     stream.mirror.wait_for(_shows_cut(stream.cut_number), 30)
                     self._stream, self._problem = stream, None
                     self.started.set()

@@ -133,6 +133,7 @@ def prepare(
         if slot and slot.is_lost:
             connection.execute("select pg_drop_replication_slot(%s)", [pipeline.slot])
         if slot is None or slot.is_lost:
+            log.info("Making the slot %s, which waits for open transactions to end", pipeline.slot)
             confirmed, _ = create_slot(replication, pipeline.slot, stop, for_snapshot=False)
             gap = "the slot was dropped or invalidated"
         elif gap or state.cut is None:

@@ -44,14 +44,15 @@ class ShapeBuilder:
     def build(self, widened: Collection[int], fills: Mapping[int, Fill | None]) -> Shape:
         columns = []
         for attribute in self._root.columns:
-            kind = self._mapped[attribute.number].type
-            if attribute.name in self._overrides:
+            kind, overridden = self._mapped[attribute.number].type, attribute.name in self._overrides
+            if overridden:
                 kind = ColumnType.parse(self._overrides[attribute.name])
             elif attribute.number in widened and kind.kind is Kind.DECIMAL:
                 kind = ColumnType(Kind.STRING, array=kind.array)
-            can_rescue = kind.array or kind.kind in _NARROWER_THAN_POSTGRES or attribute.name in self._overrides
+            can_rescue = kind.array or kind.kind in _NARROWER_THAN_POSTGRES or overridden
             can_rescue |= kind.kind is Kind.STRING and self.dialect.codec is not None
-            columns.append(Column(attribute.number, attribute.name, kind, fills.get(attribute.number), can_rescue))
+            fill = fills.get(attribute.number)
+            columns.append(Column(attribute.number, attribute.name, kind, fill, can_rescue, overridden))
         return Shape(tuple(columns), tuple(c.id for c in columns if c.name in self._key), self._root.kind == "p")
 
     def fill(self, column: Column, heaps: Sequence[Heap]) -> Fill | str | None:

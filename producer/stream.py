@@ -50,7 +50,13 @@ class Stream:
     """One epoch of the producer. Any error ends it; the next one starts from what is stored."""
 
     def __init__(
-        self, settings: Settings, kafka: str, commands: queue.Queue[Command], stop: threading.Event, stack: ExitStack
+        self,
+        settings: Settings,
+        kafka: str,
+        commands: queue.Queue[Command],
+        stop: threading.Event,
+        has_slot: threading.Event,
+        stack: ExitStack,
     ) -> None:
         self._settings = settings
         self._commands = commands
@@ -59,6 +65,7 @@ class Stream:
         connection = stack.enter_context(closing(connect(settings.dsn)))
         replication = stack.enter_context(closing(connect(settings.dsn, replication=True)))
         start = prepare(settings, kafka, self._topics, connection, replication, stop)
+        has_slot.set()
         self._pipeline, self._writer = start.pipeline, start.writer
         self._writer.assume(start.state)
         self.confirmed = start.confirmed

@@ -76,6 +76,7 @@ class Column:
     type: ColumnType
     fill: Fill | None = None
     can_rescue: bool = True  # a source value may not fit, and so leave its text in `_rescued_data`
+    overridden: bool = False  # a setting chose its type
 
 
 @dataclass(frozen=True)

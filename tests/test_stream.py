@@ -2,11 +2,15 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pyarrow as pa
+from confluent_kafka import OFFSET_END, TopicPartition
+from confluent_kafka.admin import AdminClient
 from deltalake import DeltaTable, write_deltalake
 
 from infra.postgres_server import find_programs
+from schemas.kafka import client_config
 from schemas.lsn import parse_lsn
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually
@@ -154,6 +158,28 @@ def test_another_programs_table_is_left_alone(schema):
     path.rename(path.with_name("theirs"))
     eventually(lambda: schema.table()["state"] == "STREAMING")
     schema.assert_equal()
+
+
+def test_a_write_that_keeps_failing_stops_its_table_until_it_works(schema):
+    (file,) = Path(schema.begin(TABLE)["t"]["path"]).glob("*.parquet")
+    file.rename(aside := file.with_suffix(".aside"))
+    schema.play("update t set v = 'b'")
+    assert "Writing the lake table failed" in schema.pipeline.settle().stderr
+    aside.rename(file)
+    eventually(lambda: schema.table()["state"] == "STREAMING")
+    schema.assert_equal()
+
+
+def test_a_table_whose_events_kafka_has_dropped_is_copied_again(schema, services):
+    topic = schema.begin(TABLE)["t"]["topic"]
+    schema.pipeline.change_tables("pause", f"{schema.name}.t")
+    schema.play("insert into t select g, 'lost' from generate_series(2, 9) g")
+    eventually(lambda: schema.table()["queued_events"] == 8)
+    admin = AdminClient(client_config(services.kafka))
+    for deleted in admin.delete_records([TopicPartition(topic, n, OFFSET_END) for n in range(2)]).values():
+        deleted.result()
+    schema.pipeline.change_tables("resume", f"{schema.name}.t")
+    assert schema.assert_equal()["t"]["copy_reason"] == "Kafka no longer has all of its events"
 
 
 def test_small_files_are_merged(schema):

@@ -85,6 +85,12 @@ def test_overrides_hold_in_the_copy_and_the_stream(schema):
     ]
 
 
+def test_a_column_that_leaves_its_override_gets_its_exact_values_back(schema):
+    schema.begin("create table overridden (id int primary key, exact numeric); insert into overridden values (1, 2.25)")
+    path = schema.after("alter table overridden rename exact to free")["overridden"]["path"]
+    assert (LakeRows(path).types["free"], LakeRows(path).rescued) == ("decimal(38,18)", [{}])
+
+
 def test_pgvector_is_an_array_of_floats(schema):
     has_pgvector = schema.database.value("select count(*) from pg_available_extensions where name = 'vector'")
     schema.database.as_admin("create extension vector schema public" if has_pgvector else LOOKALIKE_VECTOR)

@@ -47,6 +47,10 @@ class Supervisor:
             raise UnreachableError("The pipeline is still starting: try again in a moment, or use `walbrook wait`.")
         return self._producer
 
+    @property
+    def _has_slot(self) -> bool:
+        return self._producer is not None and self._producer.has_slot.is_set()
+
     def plan_drop(self) -> DropPlan:
         assert self.producer
         return DropPlan.of(self._settings, all_removals(self._settings, self._node))
@@ -68,7 +72,7 @@ class Supervisor:
         except KeyboardInterrupt:
             pass
         finally:
-            if self._producer and self._producer.started.is_set() and not self._dropped.done():
+            if self._has_slot and not self._dropped.done():
                 self._warn_of_slot()
 
     def _check(self) -> None:
@@ -114,7 +118,7 @@ class Supervisor:
         return self._node.address
 
     def _remove_unused_node(self) -> None:
-        if not (self._producer and self._producer.started.is_set()):
+        if not self._has_slot:
             shutil.rmtree(node_folder(self._settings.state_folder))
 
     def _watch(self) -> None:
