@@ -26,9 +26,11 @@ PUBLICATION_SCHEMAS = "select pnnspid, oid from pg_publication_namespace where p
 
 HEAPS = """
 select oid, relfilenode, relpersistence = 'p', relreplident::text,
-       pg_has_role(relowner, 'USAGE'), pg_get_userbyid(relowner),
+       pg_has_role(relowner, 'USAGE'),
+       (select pg_get_userbyid(relowner) where not exists (
+           select from pg_roles r where rolsuper and pg_has_role(relowner, r.oid, 'MEMBER'))),
        coalesce(has_table_privilege(oid, 'SELECT') and has_schema_privilege(relnamespace, 'USAGE'), true),
-       row_security_active(oid), greatest(reltuples, 0)::bigint
+       row_security_active(oid), case when reltuples > 0 then reltuples::bigint else pg_stat_get_live_tuples(oid) end
 from pg_class where oid = any(%s::oid[])
 """
 

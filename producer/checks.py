@@ -41,8 +41,7 @@ def check_source(settings: Settings) -> list[Finding]:
         if connection.info.server_version < _OLDEST_VERSION:
             return [Finding(Severity.ERROR, "Walbrook needs PostgreSQL 14 or later: upgrade the server.")]
         findings = list(_server(connection, settings))
-        if not any(finding.severity is Severity.ERROR for finding in findings):
-            findings += _role(connection, settings)
+        findings += _role(connection, settings, can_try=all(each.severity is not Severity.ERROR for each in findings))
         return [*findings, *_slot(connection, settings), *_tables(connection, settings)]
 
 
@@ -75,13 +74,19 @@ def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
         yield _with_sql(Severity.WARNING, cause, "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'", reload)
 
 
-def _role(connection: Connection, settings: Settings) -> Iterator[Finding]:
-    # Managed services grant replication in ways of their own, so the test is to try.
-    try:
-        connect(settings.dsn, replication=True).close()
-    except UsageError:
-        if one_row(connection, "select rolreplication or rolsuper from pg_roles where rolname = current_user")[0]:
-            raise
+def _role(connection: Connection, settings: Settings, *, can_try: bool) -> Iterator[Finding]:
+    may_replicate = one_row(connection, "select rolreplication or rolsuper from pg_roles where rolname = current_user")[
+        0
+    ]
+    # Managed services grant replication in ways of their own, so the better test is to try.
+    if can_try:
+        try:
+            connect(settings.dsn, replication=True).close()
+            return
+        except UsageError:
+            if may_replicate:
+                raise
+    if not may_replicate:
         role = connection.info.user
         yield _with_sql(
             Severity.ERROR, f"The role {role} may not replicate", statement("ALTER ROLE {} REPLICATION", role)

@@ -54,7 +54,7 @@ def _parse(dsn: str) -> dict[str, Any]:
     except psycopg.Error:
         raise UsageError(
             "--source is no PostgreSQL connection string: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-            "with special characters percent-encoded."
+            "with special characters percent-encoded, or key=value pairs with 'quotes' around spaces."
         ) from None
     # An unescaped @ or / puts the rest of a password where libpq's messages would quote it.
     if any("@" in str(given.get(part, "")).lstrip("@") for part in ("host", "port", "dbname")) and "://" in dsn:
@@ -77,6 +77,8 @@ def connect(dsn: str, *, replication: bool = False) -> Connection:
         connection = psycopg.connect(autocommit=True, prepare_threshold=None if replication else 5, **parameters)
     except psycopg.OperationalError as error:
         cause = first_line(error).rpartition("failed: ")[2].removeprefix("FATAL:").strip()
+        if "no password supplied" in cause:
+            raise UsageError("PostgreSQL asks for a password: give it in --source, or in PGPASSWORD.") from None
         if any(refusal in cause for refusal in _REFUSALS):
             raise UsageError(f"PostgreSQL refuses the login ({cause}): correct --source, or the role.") from None
         where = f"{given.get('host', 'localhost')}:{given.get('port', 5432)}"

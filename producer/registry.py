@@ -157,7 +157,9 @@ class Registry:
         info = self._connection.info
         access = Access(info.user, info.server_version, reading.listing.publication)
         for oid in self.followers.keys() - reading.tables.keys():
-            self._leave(oid, "it was removed" if oid in reading.listing.roots else "it was dropped or attached")
+            self._leave(
+                oid, "it was removed" if oid in reading.listing.roots else "it was dropped, or became a partition"
+            )
         self._join([table.root.name for oid, table in reading.tables.items() if oid not in self.followers])
         for oid, table in reading.tables.items():
             follower, verdict = self.followers[oid], vet(table, access)
@@ -202,7 +204,7 @@ class Registry:
         follower = self.followers.pop(oid)
         follower.cancel_copies()
         self.selection = self.selection.after_leaving(follower.table)
-        log.info("%s left the pipeline, since %s; its lake table stays", follower, reason)
+        log.info("%s left the pipeline, since %s; the lake is unchanged", follower, reason)
 
     def _move_paths(self) -> None:
         tables = {oid: follower.table for oid, follower in self.followers.items()}
@@ -213,4 +215,4 @@ class Registry:
                 continue
             self.selection = self.selection.after_leaving(follower.table)
             follower.table = replace(follower.table, path=path)
-            follower.renew("a table took over another's name")
+            follower.renew(f"tables swapped names, and it moves to {path}")

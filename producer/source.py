@@ -76,7 +76,7 @@ class Heap:
     membership: str | None  # changes when it is published again
     is_filtered: bool  # the publication has a row filter or column list for it
     is_owned: bool
-    owner: str
+    ordinary_owner: str | None  # None if membership would lead to a superuser
     is_readable: bool
     has_row_security: bool
     estimated_rows: int

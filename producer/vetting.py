@@ -90,7 +90,10 @@ def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
             statement("ALTER PUBLICATION {} ADD TABLE ONLY {}", publication.name, table),
         )
     if not heap.membership and not heap.is_owned:
-        return Refusal(f"Only its owner can publish {name}", statement("GRANT {} TO {}", heap.owner, access.role))
+        cause = f"Only its owner can publish {name}"
+        if heap.ordinary_owner:
+            return Refusal(cause, statement("GRANT {} TO {}", heap.ordinary_owner, access.role))
+        return Refusal(cause, statement("ALTER TABLE {} OWNER TO {}", table, access.role))
     if not heap.is_readable:
         fix = statement("GRANT USAGE ON SCHEMA {0} TO {1}; GRANT SELECT ON {2} TO {1}", name.schema, access.role, table)
         return Refusal(f"The role cannot read {name}", fix, only_for_copy=True)

@@ -35,6 +35,7 @@ def refused(database, tmp_path):
 def test_a_wrong_source(refused, database):
     assert "Cannot reach PostgreSQL" in refused(3, "--source", f"postgresql://me:sesame@127.0.0.1:{free_port()}/db")
     assert "refuses the login" in refused(2, "--source", database.dsn.replace(database.password, "sesame"))
+    assert "PGPASSWORD" in refused(2, "--source", database.dsn.replace(f":{database.password}", ""))
     assert "does not exist" in refused(2, "--source", database.dsn + "_typo")
     assert "no PostgreSQL connection string" in refused(2, "--source", "mysql://me:sesame@127.0.0.1/db")
     assert "%40" in refused(2, "--source", "postgresql://me:open@sesame@127.0.0.1/db")
@@ -43,6 +44,8 @@ def test_a_wrong_source(refused, database):
 def test_a_low_wal_level(refused):
     with closing(PostgresServer({"wal_level": "replica"})) as server, closing(Database(server.dsn)) as source:
         assert "ALTER SYSTEM SET wal_level = logical; then restart" in refused(2, source=source)
+        source.as_admin(f"alter role {source.name} noreplication")
+        assert "may not replicate" in walbrook("check", "--source", source.dsn, "--tables", "public.*").stdout
 
 
 def test_missing_grants_give_sql_that_works(refused, database):

@@ -19,4 +19,4 @@ def test_a_copy_shows_its_rows_rate_and_time_left(shared, monkeypatch):
         bars.show(status)
     bars._bars.refresh()
     bars.close()
-    assert re.search(r'"\[red]x\\x1b" .* 150,000 rows 50\.0k rows/s 0:00:07', screen.getvalue())
+    assert re.search(r'"\[red]x\\x1b" .* 150,000 rows 50,000 rows/s 0:00:07', screen.getvalue())

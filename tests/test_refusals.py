@@ -64,8 +64,10 @@ def test_row_security_and_missing_grants_give_their_sql(schema):
     )
     database.as_admin(f"create role {role}_other; create table {schema.name}.theirs (id int primary key)")
     database.as_admin(f"alter table {schema.name}.theirs owner to {role}_other")
+    database.as_admin(f"create table {schema.name}.superusers (id int primary key)")
     schema.follow()
     fixes = advice(schema)
+    assert fixes["superusers"] == f'ALTER TABLE "{schema.name}"."superusers" OWNER TO "{role}"'
     assert fixes["hidden"] == f'ALTER ROLE "{role}" BYPASSRLS'
     assert fixes["theirs"] == f'GRANT "{role}_other" TO "{role}"'
     database.as_admin(";".join(fixes.values()))

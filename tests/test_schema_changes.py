@@ -95,7 +95,7 @@ def test_status_gives_the_reason_for_each_new_copy(schema):
         "labelled": (2, "column m has an enum type whose labels changed"),
         "nested": (2, "column p has a composite type that changed"),
     }
-    assert "rekeyed: Copied again, since its key changed." in schema.pipeline.must("status")
+    assert "rekeyed: Its newest copy began because its key changed." in schema.pipeline.must("status")
 
 
 def test_a_large_automatic_copy_waits_for_resync(schema):

@@ -44,7 +44,7 @@ class Supervisor:
     @property
     def producer(self) -> Producer:
         if self._producer is None or not self._producer.started.is_set():
-            raise UnreachableError("The pipeline is still starting: try again in a moment, or use `walbrook wait`.")
+            raise UnreachableError("The pipeline is still starting: try again in a moment.")
         return self._producer
 
     @property
@@ -93,7 +93,9 @@ class Supervisor:
         while not self._producer.started.wait(0.05):
             self._raise_if_ended()
         if spark_jars:
+            log.info("Starting Spark")
             scratch = spark.fresh_scratch(state)
+            stages.callback(shutil.rmtree, scratch, ignore_errors=True)
             environment = spark.local_environment(settings, spark_jars, scratch)
             job = Child(
                 "The apply job", spark.local_command(settings, kafka), state / "apply.log", env=environment, cwd=scratch

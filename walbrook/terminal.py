@@ -49,10 +49,12 @@ def status_table(tables: Iterable[TableStatus]) -> Table:
     grid = Table(Column("Table", overflow="fold"), "State", *numbers, "Applied LSN", box=None, pad_edge=False)
     for table in tables:
         rows = "" if table.rows is None else f"{table.rows:,}"
+        if table.state is TableState.SNAPSHOT and (copy := table.copying):
+            rows = f"{copy.rows:,} of ~{copy.expected_rows:,}" if copy.expected_rows else f"{copy.rows:,} so far"
         grid.add_row(
             Text(printable(str(table))),
             Text(table.state, _COLOURS.get(table.state, "yellow")),
-            f"{table.copying.rows:,} copied" if table.copying else rows,
+            rows,
             *(f"{count:,}" for count in (table.queued_events, table.rescued_values, table.copies)),
             table.applied_lsn or "",
         )

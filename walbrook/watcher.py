@@ -2,7 +2,6 @@
 
 import logging
 
-from rich.filesize import pick_unit_and_suffix
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
@@ -12,12 +11,12 @@ from walbrook.terminal import messages, printable
 log = logging.getLogger(__name__)
 
 _MOST_BARS = 12
+_COPYING = {TableState.SNAPSHOT: "reading the source", TableState.CATCHUP: "writing the lake"}
 
 
 class _RateColumn(ProgressColumn):
     def render(self, task: Task) -> Text:
-        unit, suffix = pick_unit_and_suffix(int(task.speed or 0), ["", "k", "M"], 1000)
-        return Text(f"{(task.speed or 0) / unit:.1f}{suffix} rows/s")
+        return Text(f"{task.speed:,.0f} rows/s" if task.speed and not task.finished else "")
 
 
 class Watcher:
@@ -30,6 +29,7 @@ class Watcher:
             TextColumn("{task.completed:,} rows"),
             _RateColumn(),
             TimeRemainingColumn(),
+            TextColumn("{task.fields[phase]}"),
             console=messages,
             transient=True,
             disable=not messages.is_terminal,
@@ -38,7 +38,7 @@ class Watcher:
         self._states: dict[str, TableState] = {}
 
     def show(self, pipeline: PipelineStatus) -> None:
-        self._show_copies([table for table in pipeline.tables if table.state is TableState.SNAPSHOT])
+        self._show_copies([table for table in pipeline.tables if table.state in _COPYING])
         for table in pipeline.tables:
             if self._states.get(table.path) != table.state:
                 self._announce(table)
@@ -50,23 +50,24 @@ class Watcher:
     def _announce(self, table: TableStatus) -> None:
         match table.state:
             case TableState.STREAMING:
-                log.info("%s is streaming into %s (rows: %s)", table, table.path, f"{table.rows or 0:,}")
+                log.info("%s is streaming into %s", table, table.path)
             case TableState.ERRORED:
-                log.warning("%s is stopped. %s", table, table.error)
+                log.warning("%s is ERRORED. %s", table, table.error)
             case TableState.PAUSED:
                 log.info("%s is paused", table)
 
     def _show_copies(self, tables: list[TableStatus]) -> None:
-        under_way = [(printable(str(table)), table.copying) for table in tables if table.copying and table.copying.rows]
-        copies = dict(under_way[:_MOST_BARS])
+        under_way = [(table, table.copying) for table in tables if table.copying and table.copying.rows]
+        copies = {printable(str(table)): (table.state, copy) for table, copy in under_way[:_MOST_BARS]}
         had_bars = bool(self._tasks)
         for name in self._tasks.keys() - copies.keys():
             self._bars.remove_task(self._tasks.pop(name))
-        for name, copy in copies.items():
+        for name, (state, copy) in copies.items():
             if name not in self._tasks:
-                self._tasks[name] = self._bars.add_task(name, total=None, completed=copy.rows)
+                self._tasks[name] = self._bars.add_task(name, total=None, completed=copy.rows, phase="")
             # The total is an estimate, which the copy may pass.
-            total = max(copy.expected_rows, copy.rows + 1) if copy.expected_rows else None
-            self._bars.update(self._tasks[name], completed=copy.rows, total=total)
+            estimate = max(copy.expected_rows, copy.rows + 1) if copy.expected_rows else None
+            total = estimate if state is TableState.SNAPSHOT else copy.rows
+            self._bars.update(self._tasks[name], completed=copy.rows, total=total, phase=_COPYING[state])
         if had_bars != bool(copies):
             (self._bars.start if copies else self._bars.stop)()

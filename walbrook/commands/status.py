@@ -35,5 +35,9 @@ def _show(pipeline: PipelineStatus) -> None:
     Console(width=None if console.is_terminal else 1000).print(status_table(pipeline.tables))
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
-        if note := table.error or table.waiting or (is_copied_again and f"Copied again, since {table.copy_reason}."):
+        if (
+            note := table.error
+            or table.waiting
+            or (is_copied_again and f"Its newest copy began because {table.copy_reason}.")
+        ):
             print(printable(f"{table}: {note}"))

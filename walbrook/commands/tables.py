@@ -38,7 +38,7 @@ def _add_command(action: str, summary: str) -> None:
         known = (*before, *after.tables)
         chosen = {str(table) for table in known if any(each.matches(table.schema_name, table.table) for each in parsed)}
         for name in sorted(chosen):
-            print(printable(f"{name} {states.get(name, 'left the pipeline; its lake table stays.')}"))
+            print(printable(f"{name} {states.get(name, 'left the pipeline; the lake is unchanged.')}"))
         if not chosen:
             print("No table in the pipeline matches now.")
 
