@@ -17,6 +17,7 @@ os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"
+spark_memory = "12GB"  # enough for a row at the limit, whatever the machine has
 
 [table."*.from_now"]
 copy = false
