@@ -32,18 +32,18 @@ def local_command(settings: Settings, kafka: str) -> list[str]:
 def local_environment(settings: Settings, jars: Path, scratch: Path) -> dict[str, str]:
     """Ours, without the database's credentials or another Spark's settings."""
     java_options = [*_JAVA_OPTIONS, f"-Djava.io.tmpdir={scratch}", f"-Dlog4j2.configurationFile={_LOG_CONFIG.as_uri()}"]
-    submit = {
-        "--master": "local[*]",
-        "--driver-memory": _heap(settings),
-        "--driver-class-path": f"{jars}/*",
-        "--driver-java-options": shlex.join(java_options),
-    }
-    quiet = ("--conf", "spark.ui.enabled=false", "--conf", "spark.ui.showConsoleProgress=false")
+    submit = [
+        *("--master", "local[*]"),
+        *("--driver-memory", _heap(settings)),
+        *("--driver-class-path", f"{jars}/*"),
+        *("--driver-java-options", shlex.join(java_options)),
+        *("--conf", "spark.ui.enabled=false"),
+        *("--conf", "spark.ui.showConsoleProgress=false"),
+        "pyspark-shell",
+    ]
     withheld = (ENV_PREFIX, "PG", "SPARK_", "PYSPARK_", "HADOOP_")
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | {
-        "PYSPARK_SUBMIT_ARGS": shlex.join(
-            [*(word for pair in submit.items() for word in pair), *quiet, "pyspark-shell"]
-        ),
+        "PYSPARK_SUBMIT_ARGS": shlex.join(submit),
         "PYSPARK_PYTHON": sys.executable,
         "SPARK_HOME": str(spark_home()),
         "SPARK_LOCAL_IP": LOOPBACK,

@@ -75,9 +75,8 @@ def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
 
 
 def _role(connection: Connection, settings: Settings, *, can_try: bool) -> Iterator[Finding]:
-    may_replicate = one_row(connection, "select rolreplication or rolsuper from pg_roles where rolname = current_user")[
-        0
-    ]
+    query = "select rolreplication or rolsuper from pg_roles where rolname = current_user"
+    (may_replicate,) = one_row(connection, query)
     # Managed services grant replication in ways of their own, so the better test is to try.
     if can_try:
         try:

@@ -4,7 +4,6 @@ The snapshot shows exactly the commits before its slot's consistent point, and t
 slot was made. So the copy, followed by the events from that point on, has no gap and no overlap.
 """
 
-import logging
 import math
 import threading
 import uuid
@@ -38,8 +37,6 @@ from schemas.events import MAX_MESSAGE_BYTES, copy_schema, header_of
 from schemas.lsn import Lsn
 from schemas.names import copy_topic
 from schemas.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
 _MESSAGE_BYTES = MAX_MESSAGE_BYTES // 2
