@@ -1,6 +1,7 @@
 """A single Apache Kafka node on loopback, with its data in a folder of its own."""
 
 import base64
+import signal
 import socket
 import subprocess
 import uuid
@@ -28,6 +29,8 @@ _PROPERTIES = {
     "transaction.state.log.num.partitions": 1,
     "log.cleaner.dedupe.buffer.size": 16 << 20,
     "broker.heartbeat.interval.ms": 500,
+    # After a kill, the node cannot register again until its old session has run out.
+    "broker.session.timeout.ms": 3000,
     "socket.send.buffer.bytes": -1,
     "socket.receive.buffer.bytes": -1,
 }
@@ -76,7 +79,9 @@ class KafkaNode:
             if not (folder / "data").exists():
                 _format(folder, java, state / "kafka.log")
             command = [*java, "kafka.Kafka", "server.properties"]
-            self.child = stack.enter_context(closing(Child("Kafka", command, state / "kafka.log", cwd=folder)))
+            # All is on disk, and a slow shutdown would be in the way of the next run.
+            self.child = Child("Kafka", command, state / "kafka.log", when_orphaned=signal.SIGKILL, cwd=folder)
+            stack.enter_context(closing(self.child))
             self.child.wait_until(self._is_listening)
             self._stack = stack.pop_all()
 

@@ -1,12 +1,15 @@
 """Child processes that never outlive their parent."""
 
 import ctypes
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,39 +31,58 @@ def free_port(preferred: int = 0) -> int:
         return free_port()
 
 
+def tie_to_parent(signal_number: int) -> Callable[[], None]:
+    """For a child to call before it runs its program."""
+    libc = ctypes.CDLL(None)
+
+    def prepare() -> None:
+        # Ctrl-C reaches the whole process group, but the parent decides the order of stopping.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if sys.platform == "linux":
+            libc.prctl(_PR_SET_PDEATHSIG, int(signal_number))
+
+    return prepare
+
+
 class Child:
     """Start it from a thread that lasts: Linux ties a child to the thread that made it."""
 
     def __init__(
-        self, title: str, command: Sequence[str | Path], log: Path, stop: int = signal.SIGTERM, **options: Any
+        self,
+        title: str,
+        command: Sequence[str | Path],
+        log: Path,
+        stop: int = signal.SIGTERM,
+        when_orphaned: int | None = None,
+        **options: Any,
     ) -> None:
         self.title = title
         self.log = log
         self._command = command
         self._stop = stop
+        self._when_orphaned = when_orphaned or stop
         self._options = options
         self.start()
 
     def start(self) -> None:
-        libc = ctypes.CDLL(None)
-
-        def prepare() -> None:
-            # Ctrl-C reaches the whole process group, but the parent decides the order of stopping.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            if sys.platform == "linux":
-                libc.prctl(_PR_SET_PDEATHSIG, int(self._stop))
-
-        if self.log.exists() and self.log.stat().st_size > _LARGEST_LOG:
-            self.log.replace(self.log.with_suffix(".old.log"))
+        if folder := self._options.get("cwd"):
+            Path(folder).mkdir(mode=0o700, exist_ok=True)
         with self.log.open("ab") as output:
             self.process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                preexec_fn=prepare,
+                preexec_fn=tie_to_parent(self._when_orphaned),
                 **self._options,
             )
+
+    def trim_log(self) -> None:
+        """In place, since the child keeps appending to it."""
+        with suppress(OSError):
+            if self.log.stat().st_size > _LARGEST_LOG:
+                shutil.copyfile(self.log, self.log.with_suffix(".old.log"))
+                os.truncate(self.log, 0)
 
     @property
     def last_words(self) -> str:

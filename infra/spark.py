@@ -17,7 +17,13 @@ _JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+UseG1GC", "-XX:+ExitOnOutOfMemoryE
 
 
 def _job_flags(settings: Settings, kafka: str) -> list[str]:
-    flags = {"kafka": kafka, "lake": settings.lake_root, "name": settings.name, "apply-threads": settings.apply_threads}
+    flags = {
+        "kafka": kafka,
+        "lake": settings.lake_root,
+        "name": settings.name,
+        "apply-threads": settings.apply_threads,
+        "lake-history": settings.lake_history,
+    }
     return [f"--{name}={value}" for name, value in flags.items()]
 
 

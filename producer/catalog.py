@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from producer import catalog_sql
 from producer.encoding.kernel import Ints
@@ -26,9 +27,12 @@ class Snapshot:
         return cls(int(end), [int(xid) & 0xFFFFFFFF for xid in running.split(",") if xid])
 
     def shows(self, xids: Ints) -> bool:
-        """Whether these committed transactions, whose ids wrap at 32 bits, are all visible."""
-        is_later = ((xids - self.first_unassigned) & 0x80000000) == 0
-        return not (is_later.any() or np.isin(xids, self.running).any())
+        return not self.hides(xids).any()
+
+    def hides(self, xids: Ints) -> NDArray[np.bool_]:
+        """Which of these committed transactions, whose ids wrap at 32 bits, are not visible."""
+        is_later: NDArray[np.bool_] = ((xids - self.first_unassigned) & 0x80000000) == 0
+        return is_later | np.isin(xids, self.running)
 
 
 @dataclass(frozen=True)

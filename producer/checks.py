@@ -8,7 +8,7 @@ from enum import StrEnum
 from producer.catalog import Catalog
 from producer.postgres import Connection, connect, one_row
 from producer.selection import matching, require_match
-from producer.setup import find_slot
+from producer.slots import find_slot
 from producer.source import Listing
 from producer.vetting import Access, incomplete_publication, statement, vet
 from schemas.errors import UsageError
@@ -72,6 +72,11 @@ def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
     if setting("max_slot_wal_keep_size") == "-1":
         cause = "max_slot_wal_keep_size is unlimited, so the slot of a stopped pipeline can fill the disk"
         yield _with_sql(Severity.WARNING, cause, "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'", reload)
+    standbys = one_row(connection, "select count(*) from pg_replication_slots where slot_type = 'physical'")[0]
+    if standbys and connection.info.server_version >= 170000 and not setting("synchronized_standby_slots"):
+        cause = "synchronized_standby_slots is empty, so the lake can get ahead of a standby that you fail over to"
+        fix = "ALTER SYSTEM SET synchronized_standby_slots = '<the slot of that standby>'"
+        yield _with_sql(Severity.WARNING, cause, fix, reload)
 
 
 def _role(connection: Connection, settings: Settings, *, can_try: bool) -> Iterator[Finding]:
@@ -113,7 +118,7 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
         if not one_row(connection, "select has_database_privilege(current_database(), 'CREATE')")[0]:
             fix = statement("GRANT CREATE ON DATABASE {} TO {}", info.dbname, info.user)
             yield _with_sql(Severity.ERROR, f"The role {info.user} may not create a publication", fix)
-    elif not publication.sends_everything:
+    elif not publication.sends_everything and not publication.needs_mending:
         yield _with_sql(Severity.ERROR, *incomplete_publication(publication))
 
     # A table that a pipeline follows may since have been renamed or dropped; its start checks the new patterns.
@@ -127,8 +132,8 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
     access = Access(info.user, info.server_version, publication)
     for table in reading.tables.values():
         for refusal in vet(table, access).refusals.values():
-            if not (refusal.sets_identity and settings.set_replica_identity):
-                yield Finding(Severity.TABLE, str(refusal), refusal.fix and f"{refusal.fix};")
+            if not (refusal.is_passing or (refusal.sets_identity and settings.set_replica_identity)):
+                yield Finding(Severity.TABLE, str(refusal.problem), refusal.fix and f"{refusal.fix};")
     for pattern, section in settings.table.items():
         tables = matching([pattern], (table.root.name for table in reading.tables.values()))
         columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}

@@ -2,109 +2,109 @@
 
 The snapshot shows exactly the commits before its slot's consistent point, and the tables were published before the
 slot was made. So the copy, followed by the events from that point on, has no gap and no overlap.
+
+A range goes to Kafka in one run and counts only whole, so a later snapshot can read the ranges that are left. A row
+that nobody touched between the snapshots is then read exactly once. Any other has an event from the first point on,
+which replaces whatever the copy has under its key. But an event may leave out a large value, which the copy must then
+have: so a heap with large values is read by key, where an update cannot move a row out of an unread range.
 """
 
-import math
 import threading
-import uuid
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import numpy as np
-import psycopg
 from psycopg import sql
 
-from producer.encoding.encoder import Encoded, Encoder, avro_long
+from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
+from producer.encoding.encoder import Encoded, avro_long
 from producer.limits import check_row_sizes
-from producer.postgres import (
-    Connection,
-    StoppingError,
-    connect,
-    drain_copy_data,
-    one_row,
-    run_until_stopped,
-    wait_for_data,
-)
-from producer.replication import create_slot
+from producer.postgres import Connection, StoppingError, connect, copy_out
+from producer.ranges import LARGEST_RANGE, Extent
 from producer.sink import Sink, into_pieces
-from producer.source import Name
-from schemas.columns import Column
-from schemas.control import Copy
+from producer.slots import create_slot
+from producer.snapshots import GaveWayError, SnapshotReaders
+from schemas.control import Range
 from schemas.events import MAX_MESSAGE_BYTES, copy_schema, header_of
-from schemas.lsn import Lsn
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
 _BATCH_BYTES = 1 << 20
 _MESSAGE_BYTES = MAX_MESSAGE_BYTES // 2
-# A range holds its table's lock, so a short one lets a migration in soon.
-_SMALLEST_RANGE, _LARGEST_RANGE = 1 << 20, 32 << 20
+# These keep what a crash loses to a small share of the table.
+_SMALLEST_RANGE, _RANGES_PER_CONNECTION, _MOST_UNDELIVERED = 512 << 10, 48, 3
 
 
-class TooLargeForAutomaticCopyError(Exception):
-    def __init__(self, size: int) -> None:
-        self.size = size
+class Throttle:
+    def __init__(self, bytes_per_second: int | None) -> None:
+        self._rate = bytes_per_second
+        self._lock = threading.Lock()
+        self._paid_until = 0.0
 
-
-class NumberTooLargeError(Exception):
-    def __init__(self, columns: list[Column]) -> None:
-        self.columns = columns
+    def pause_after(self, size: int, began: float) -> float:
+        if self._rate is None:
+            return 0
+        with self._lock:
+            self._paid_until = max(self._paid_until, began) + size / self._rate
+            return self._paid_until - time.monotonic()
 
 
 @dataclass
-class CopyJob:
-    """Some heaps of one table. The copier writes the fields from `progress` on; the stream's thread reads them."""
-
-    heaps: Sequence[Name]
-    encoder: Encoder
-    takes_rows: bool  # False only marks the point from which events count
-    size_limit: int | None
-    can_widen: Callable[[Column], bool]
-    progress: Copy
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    point: Lsn | None = None
-    error: Exception | None = None
-    cancelled: bool = False
-    unfinished_ranges: int = 0
-
-    @property
-    def is_over(self) -> bool:
-        return self.cancelled or self.error is not None or self.progress.done
-
-
-@dataclass(frozen=True)
-class _Range:
+class _Plan:
     job: CopyJob
-    heap: Name
-    first_page: int
-    end_page: int | None
+    extents: dict[int, Extent]
+    range_size: int
+    unread: list[Range]  # until Kafka has their rows
+    can_resume: bool
+
+
+@dataclass
+class _Read:
+    """The messages of one range, back to back in a file."""
+
+    file: IO[bytes]
+    sizes: list[int] = field(default_factory=list)
+    rows: int = 0
+    rescued: int = 0
+    source_bytes: int = 0
 
 
 class CopyRound(threading.Thread):
     """One snapshot, and the jobs that share it."""
 
     def __init__(
-        self, settings: Settings, kafka: str, jobs: list[CopyJob], lake_is_behind: Callable[[CopyJob], bool]
+        self,
+        settings: Settings,
+        kafka: str,
+        jobs: list[CopyJob],
+        throttle: Throttle,
+        lake_is_behind: Callable[[CopyJob], bool],
     ) -> None:
         super().__init__(name="copy", daemon=True)
         self.jobs = jobs
         self.stop = threading.Event()
         self._settings = settings
+        self._throttle = throttle
         self._lake_is_behind = lake_is_behind
-        self._sink = Sink(kafka, self.stop, reports_success=True)
+        self._sink = Sink(kafka, settings.stall_timeout, self.stop, reports_success=True)
+        # Guards the sink, and through its reports the jobs' progress and the plans.
         self._sending = threading.Lock()
-        self._work: deque[CopyJob | _Range] = deque(jobs)
+        self._undelivered = 0
+        self._work: deque[CopyJob | tuple[_Plan, Range]] = deque(jobs)
 
     def run(self) -> None:
         try:
-            with ExitStack() as stack:
-                stack.callback(self._sink.close)
-                connections = self._share_snapshot(stack)
-                with ThreadPoolExecutor(len(connections), "copy") as pool:
-                    list(pool.map(self._work_off, connections))
+            with closing(self._sink), closing(self._share_snapshot()) as readers:
+                count = self._settings.copy_connections
+                with ThreadPoolExecutor(count, "copy") as pool:
+                    list(pool.map(self._work_off, [readers] * count))
         except Exception as error:
             self._fail(error)
 
@@ -114,139 +114,167 @@ class CopyRound(threading.Thread):
                 job.error = error
         self.stop.set()
 
-    def _share_snapshot(self, stack: ExitStack) -> list[Connection]:
-        dsn = self._settings.dsn
+    def _share_snapshot(self) -> SnapshotReaders:
+        def note_wait(transaction: str) -> None:
+            for job in self.jobs:
+                job.waits_for = transaction
+
+        settings = self._settings
         # Closing this drops the temporary slot; the snapshot lives on in those who imported it.
-        with closing(connect(dsn, replication=True)) as exporter:
-            slot = f"walbrook_copy_{uuid.uuid4().hex[:12]}"
-            point, snapshot = create_slot(exporter, slot, self.stop, for_snapshot=True)
-            connections = [stack.enter_context(closing(connect(dsn))) for _ in range(self._settings.copy_connections)]
-            for connection in connections:
-                connection.execute("set lock_timeout = '1s'; begin isolation level repeatable read, read only")
-                connection.execute(sql.SQL("set transaction snapshot {}; savepoint unlocked").format(snapshot))
+        with closing(connect(settings.dsn, settings.stall_timeout, replication=True)) as exporter:
+            point, snapshot = create_slot(settings, exporter, f"walbrook_copy_{new_id()}", self.stop, note_wait)
+            readers = SnapshotReaders(settings, snapshot)
         for job in self.jobs:
             job.point = point
-        return connections
+            job.progress = replace(job.progress, points=((job.progress.points or [point])[0], point))
+        return readers
 
-    def _work_off(self, connection: Connection) -> None:
+    def _work_off(self, readers: SnapshotReaders) -> None:
         try:
             while not all(job.is_over for job in self.jobs) and not self.stop.is_set():
                 try:
                     item = self._work.popleft()
                 except IndexError:
-                    self.stop.wait(0.01)
+                    self._idle(0.01)
                 else:
-                    self._take_on(connection, item)
+                    self._take_on(readers, item)
         except Exception as error:
             self._fail(error)
 
-    def _take_on(self, connection: Connection, item: CopyJob | _Range) -> None:
-        job = item if isinstance(item, CopyJob) else item.job
+    def _idle(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.stop.wait(min(left, 0.05))
+            with self._sending:
+                self._sink.poll()
+
+    def _take_on(self, readers: SnapshotReaders, item: CopyJob | tuple[_Plan, Range]) -> None:
+        job = item if isinstance(item, CopyJob) else item[0].job
         if job.is_over:
             return
         if self._lake_is_behind(job):
             self._work.append(item)
-            self.stop.wait(0.05)
+            self._idle(0.05)
             return
         try:
             if isinstance(item, CopyJob):
-                self._plan(connection, job)
+                self._plan(readers, job)
             else:
-                self._copy(connection, item)
-            self._finish_range(job)
-        except psycopg.errors.LockNotAvailable:
+                item = item[0], self._split_off(readers, *item)
+                self._copy(readers, *item)
+        except GaveWayError:
             self._work.append(item)
         except StoppingError:
             raise
         except Exception as error:
             job.error = error
-        if connection.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
-            self._abandon_copy(connection)
-        connection.execute("rollback to unlocked")
+            if readers.is_broken:
+                raise
 
-    def _abandon_copy(self, connection: Connection) -> None:
-        while drain_copy_data(connection, bytearray(), [], _BATCH_BYTES):
-            wait_for_data(connection, 0.1)
-
-    def _plan(self, connection: Connection, job: CopyJob) -> None:
-        query = (
-            "select pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int, pg_table_size(%(oid)s::oid)"
-        )
-        sizes = {heap: one_row(connection, query, {"oid": heap.oid}) for heap in job.heaps if job.takes_rows}
-        total = sum(size or 0 for _, size in sizes.values())
+    def _plan(self, readers: SnapshotReaders, job: CopyJob) -> None:
+        with readers.reading() as connection:
+            extents = {heap.name.oid: Extent.of(connection, heap) for heap in job.heaps if job.takes_rows}
+        total = sum(extent.size for extent in extents.values())
         if job.size_limit is not None and total > job.size_limit:
             raise TooLargeForAutomaticCopyError(total)
-        range_size = min(max(total // self._settings.copy_connections, _SMALLEST_RANGE), _LARGEST_RANGE)
-        ranges = []
-        for heap, (pages, size) in sizes.items():
-            starts = range(0, pages or 1, math.ceil((pages or 1) / math.ceil((size or 1) / range_size)))
-            ranges += [_Range(job, heap, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
-        job.unfinished_ranges = len(ranges) + 1
-        # A small table goes first, so that it never waits for a large one.
-        (self._work.extendleft if len(ranges) == 1 else self._work.extend)(ranges)
-
-    def _finish_range(self, job: CopyJob) -> None:
+        connections, rate = self._settings.copy_connections, self._settings.max_copy_rate
+        size = min(max(total // (connections * _RANGES_PER_CONNECTION), _SMALLEST_RANGE), LARGEST_RANGE)
+        size = min(size, rate // connections) if rate else size
+        if job.progress.unread is not None:
+            plan = _Plan(job, extents, size, list(job.progress.unread), can_resume=True)
+        else:
+            needs_key = {oid for oid, extent in extents.items() if extent.has_large_values}
+            can_resume = bool(job.encoder.shape.key) and all(job.can_go_by_key(extents[oid].heap) for oid in needs_key)
+            whole = [Range(oid, () if can_resume and oid in needs_key else 0) for oid in extents]
+            plan = _Plan(job, extents, size, whole, can_resume)
         with self._sending:
-            job.unfinished_ranges -= 1
-            if not job.unfinished_ranges and not job.is_over:
-                self._sink.flush()
-                job.progress = replace(job.progress, done=True)
+            # A small table goes first, so that it never waits for a large one.
+            (self._work.extendleft if total <= size else self._work.extend)([(plan, part) for part in plan.unread])
+            _note_unread(plan)
 
-    def _copy(self, connection: Connection, part: _Range) -> None:
-        job, table = part.job, part.heap.identifier
-        connection.execute(sql.SQL("lock table only {} in access share mode").format(table))
-        if one_row(connection, "select %s::regclass::oid", [table.as_string()])[0] != part.heap.oid:
-            raise psycopg.errors.UndefinedTable(f"{part.heap} was renamed")
-        bounds = [sql.SQL("ctid >= {}::tid").format(f"({part.first_page},0)")]
-        if part.end_page is not None:
-            bounds.append(sql.SQL("ctid < {}::tid").format(f"({part.end_page},0)"))
-        columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in job.encoder.shape.columns)
+    def _split_off(self, readers: SnapshotReaders, plan: _Plan, whole: Range) -> Range:
+        extent = plan.extents[whole.heap]
+        if isinstance(whole.low, int):
+            first, *rest = extent.split_pages(whole, plan.range_size)
+        else:
+            with readers.reading(extent.heap.name) as connection:
+                first, *rest = extent.split_keys(connection, whole, plan.range_size)
+        with self._sending:
+            plan.unread.remove(whole)
+            plan.unread += [first, *rest]
+        self._work.extend((plan, part) for part in rest)
+        return first
+
+    def _copy(self, readers: SnapshotReaders, plan: _Plan, part: Range) -> None:
+        began, extent = time.monotonic(), plan.extents[part.heap]
+        with SpooledTemporaryFile(2 * LARGEST_RANGE, dir=str(self._settings.state_folder)) as file:
+            read = _Read(file)
+            with readers.reading(extent.heap.name) as connection:
+                self._read(connection, plan.job, extent, part, read)
+            self._send(plan, part, read)
+        self._idle(self._throttle.pause_after(read.source_bytes, began))
+
+    def _read(self, connection: Connection, job: CopyJob, extent: Extent, part: Range, read: _Read) -> None:
+        shape = job.encoder.shape
+        columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in shape.columns)
         unconverted = " (encoding 'SQL_ASCII')" if job.encoder.dialect.codec else ""
-        query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted)
-        run_until_stopped(connection, query.format(columns, table, sql.SQL(" and ").join(bounds)), self.stop)
+        query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted).format(
+            columns, extent.heap.name.identifier, extent.condition(part)
+        )
+        head = header_of(copy_schema(shape)) + avro_long(part.heap)
+        for text, count in copy_out(connection, query, _BATCH_BYTES, self.stop):
+            read.source_bytes += len(text)
+            rows = job.encoder.lines(text, count)
+            if too_large := list(filter(job.can_widen, rows.too_large)):
+                raise NumberTooLargeError(too_large)
+            check_row_sizes(rows, shape)
+            read.rows, read.rescued = read.rows + count, read.rescued + rows.rescued
+            read.sizes += map(read.file.write, _messages(head, rows))
 
-        head = header_of(copy_schema(job.encoder.shape)) + avro_long(part.heap.oid)
-        text, ends, more = bytearray(), list[int](), True
-        while more and not job.is_over:
-            if self.stop.is_set():
-                raise StoppingError
-            more = drain_copy_data(connection, text, ends, _BATCH_BYTES)
-            if len(text) >= _BATCH_BYTES or (ends and not more):
-                self._send(job, head, job.encoder.lines(text, len(ends)))
-                text, ends = bytearray(), []
-            elif more:
-                wait_for_data(connection, 0.1)
-
-    def _send(self, job: CopyJob, head: bytes, rows: Encoded) -> None:
-        if too_large := list(filter(job.can_widen, rows.too_large)):
-            raise NumberTooLargeError(too_large)
-        check_row_sizes(rows, job.encoder.shape)
-        first, rescued = 0, rows.rescued
-        while first < len(rows.ends) - 1:
-            end = max(first + 1, int(np.searchsorted(rows.ends, rows.ends[first] + _MESSAGE_BYTES)) - 1)
-            body = rows.data[rows.ends[first] : rows.ends[end]]
-            self._send_message(job, b"".join((head, avro_long(end - first), body, avro_long(0))), end - first, rescued)
-            first, rescued = end, 0
-
-    def _send_message(self, job: CopyJob, message: bytes, rows: int, rescued: int) -> None:
-        *leading, last = into_pieces(message)
-        size = len(message)
-
-        def delivered(offset: int) -> None:
-            so_far = job.progress
-            job.progress = replace(
-                so_far,
-                end_offset=offset + 1,
-                rows=so_far.rows + rows,
-                size=so_far.size + size,
-                rescued=so_far.rescued + rescued,
-                largest_message=max(so_far.largest_message, size),
-            )
-
-        # Under the lock, pieces stay together and progress is noted in the order of offsets.
+    def _send(self, plan: _Plan, part: Range, read: _Read) -> None:
+        topic, key = copy_topic(self._settings.name), plan.job.attempt.encode()
+        read.file.seek(0)
         with self._sending:
-            topic, key = copy_topic(self._settings.name), job.id.encode()
-            for piece in leading:
-                self._sink.send(topic, key, piece, 0)
-            self._sink.send(topic, key, last, 0, delivered)
+            if not read.sizes:
+                plan.unread.remove(part)
+                _note_unread(plan)
+                return
+            for number, size in enumerate(read.sizes, 1):
+                *leading, last = into_pieces(read.file.read(size))
+                for piece in leading:
+                    self._sink.send(topic, key, piece, 0)
+                ends_range = number == len(read.sizes)
+                self._sink.send(topic, key, last, 0, partial(self._delivered, plan, part, read) if ends_range else None)
+            self._undelivered += 1
             self._sink.poll()
+            while self._undelivered > _MOST_UNDELIVERED:
+                self._sink.poll(0.005)
+
+    def _delivered(self, plan: _Plan, part: Range, read: _Read, offset: int) -> None:
+        """Reports come in the order of offsets, so all messages before this one belong to ranges that are noted."""
+        self._undelivered -= 1
+        plan.unread.remove(part)
+        so_far = plan.job.progress
+        _note_unread(
+            plan,
+            attempts=so_far.attempts | {plan.job.attempt: offset + 1},
+            end_offset=offset + 1,
+            rows=so_far.rows + read.rows,
+            size=so_far.size + sum(read.sizes),
+            rescued=so_far.rescued + read.rescued,
+            largest_message=max(so_far.largest_message, *read.sizes),
+        )
+
+
+def _note_unread(plan: _Plan, **changes: Any) -> None:
+    """In one step with the other changes, since the stream may store the progress at any moment."""
+    unread = tuple(plan.unread) if plan.can_resume else None
+    plan.job.progress = replace(plan.job.progress, unread=unread, done=not plan.unread, **changes)
+
+
+def _messages(head: bytes, rows: Encoded) -> Iterator[bytes]:
+    first = 0
+    while first < len(rows.ends) - 1:
+        end = max(first + 1, int(np.searchsorted(rows.ends, rows.ends[first] + _MESSAGE_BYTES)) - 1)
+        yield b"".join((head, avro_long(end - first), rows.data[rows.ends[first] : rows.ends[end]], avro_long(0)))
+        first = end

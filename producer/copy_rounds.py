@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from producer.copier import CopyJob, CopyRound
+from producer.copier import CopyRound, Throttle
+from producer.copy_job import CopyJob
 from producer.follower import Follower
 from producer.topics import Topics
 from schemas.control import Ack
@@ -23,6 +24,7 @@ class CopyRounds:
         self._topics = topics
         self._ack_of = ack_of
         self._topic = copy_topic(settings.name)
+        self._throttle = Throttle(settings.max_copy_rate)
         self._rounds: list[CopyRound] = []
         self._trim_at: float | None = 0.0
 
@@ -40,14 +42,16 @@ class CopyRounds:
         jobs = [follower.begin_copy(first_offset) for follower in waiting]
         tables = {job.id: follower.table.oid for job, follower in zip(jobs, waiting, strict=True)}
         self._rounds.append(
-            CopyRound(self._settings, self._kafka, jobs, lambda job: self._is_ahead(job, tables[job.id]))
+            CopyRound(
+                self._settings, self._kafka, jobs, self._throttle, lambda job: self._is_ahead(job, tables[job.id])
+            )
         )
         self._rounds[-1].start()
         self._trim_at = time.monotonic() + _TRIM_SECONDS
 
     def _is_ahead(self, job: CopyJob, oid: int) -> bool:
         ack = self._ack_of(oid)
-        if ack and ack.error:
+        if ack and ack.problem and ack.problem.is_stopping:
             return False  # waiting for a table that is stuck would hold the snapshot open for ever
         staged = ack.staged.get(job.id) if ack else None
         return job.progress.size - (staged.size if staged else 0) > _MOST_UNSTAGED_BYTES

@@ -8,30 +8,31 @@ true state of the source to the next.
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Protocol
 
 from rich.filesize import decimal as format_size
 
-from producer.copier import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError
+from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
+from producer.diagnosis import diagnose_copy
 from producer.drift import disturbs_copy, heap_drift, shape_drift
 from producer.encoding.encoder import Encoder
 from producer.limits import RowTooLargeError
 from producer.matching import Matcher
-from producer.postgres import first_line
+from producer.notes import HeapNotes, Notes, Tally
 from producer.shaping import ShapeBuilder
-from producer.source import Attribute, Heap, PgType, SourceTable
+from producer.source import Heap, PgType, SourceTable
 from producer.vetting import Refusal, Verdict
 from schemas.columns import Column, Fill, Shape
-from schemas.control import Ack, Copy, Part, Position, Table, Trait
+from schemas.control import Ack, Copy, Cut, Part, Position, Table, Trait
 from schemas.lsn import Lsn
 from schemas.names import display_name
+from schemas.problems import Backoff, Code, Problem
 from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
 FIRST_COPY = "it joined the pipeline"
-_FAILURES_BEFORE_ERROR = 3
 # On a busy table the next event clears a doubt about its columns, and spares it a copy.
 _DOUBT_SECONDS = 2
 
@@ -42,38 +43,6 @@ class Clock(Protocol):
 
     def barrier(self) -> Lsn:
         """A position past all that the newest reading of the catalog shows."""
-
-
-@dataclass(frozen=True)
-class Notes:
-    """What the producer must remember of a table, and the apply job need not know."""
-
-    held_until: Lsn = 0
-    is_new: bool = True  # no generation has been completed
-    is_complete: bool = False  # of this generation
-    is_requested: bool = False
-    widened: frozenset[int] = frozenset()
-    stopped: str | None = None  # until `tables resync`
-
-
-@dataclass(frozen=True)
-class HeapNotes:
-    table: int
-    since: Lsn  # earlier events precede its copy
-    settled: tuple[Attribute, ...]  # as of a position that the stream has passed
-    latest: Heap
-    in_doubt: bool = False
-
-
-@dataclass
-class Tally:
-    """The events since the last cut."""
-
-    events: int = 0
-    rescued: int = 0
-    largest_row: int = 0
-    traits: set[Trait] = field(default_factory=set)
-    layouts: set[str] = field(default_factory=set)
 
 
 class Follower:
@@ -99,14 +68,12 @@ class Follower:
         self.heaps = heaps
         self.tally = Tally()
         self.refusals: dict[int, Refusal] = {}
-        self._publishing_problem: str | None = None
+        self._publishing_problem: Problem | None = None
         self._jobs: list[CopyJob] = []
-        self._failures: list[str] = []
-        self._retry_at = 0.0
+        self._backoff = Backoff()
         self._trusted_at = time.monotonic()
         self.matchers = {oid: Matcher(heap.settled, in_doubt=heap.in_doubt) for oid, heap in heaps.items()}
-        # A snapshot does not outlive its producer.
-        self._set_parts({oid: Part() for oid, part in table.parts.items() if part.floor is None})
+        self._forget_unresumable()
 
     def __str__(self) -> str:
         return display_name(self.table.schema, self.table.name)
@@ -173,8 +140,8 @@ class Follower:
     def renew(self, reason: str, *, requested: bool = False) -> None:
         """Starts a generation."""
         if requested:
-            self.notes = replace(self.notes, is_new=False, is_requested=True, stopped=None)
-            self._failures, self._retry_at = [], 0.0
+            self.notes = replace(self.notes, is_new=False, is_requested=True, stop=None)
+            self._backoff.reset()
         if self.notes.is_new:
             reason = FIRST_COPY
         self.notes = replace(self.notes, is_complete=False)
@@ -185,16 +152,22 @@ class Follower:
 
     def resync(self) -> None:
         """Asking again before the copy has its snapshot changes nothing."""
-        has_begun = any(part.floor for part in self.table.parts.values()) or any(job.point for job in self._jobs)
-        if has_begun or not self.notes.is_requested or self.notes.stopped:
+        copies = (*self.table.live_copies.values(), *(job.progress for job in self._jobs))
+        has_begun = any(part.floor for part in self.table.parts.values()) or any(copy.points for copy in copies)
+        if has_begun or not self.notes.is_requested or self.notes.stop:
             self.renew("`tables resync` asked for it", requested=True)
 
     def widen(self, columns: list[Column]) -> None:
         self.notes = replace(self.notes, widened=self.notes.widened.union(column.id for column in columns))
         self.renew(f"column {columns[0].name} met a number too large for {columns[0].type}, and becomes a string")
 
-    def stop(self, cause: str) -> None:
-        self.notes = replace(self.notes, stopped=f"{cause}, then run `walbrook tables resync {self}`.")
+    def stop_at_row(self, error: RowTooLargeError) -> None:
+        self._stop(Code.ROW_TOO_LARGE, str(error), "shrink or delete it")
+
+    def _stop(self, code: Code, cause: str, remedy: str) -> None:
+        self.notes = replace(
+            self.notes, stop=Problem(code, cause, f"{remedy}, then run `walbrook tables resync {self}`.")
+        )
         for heap in list(self.heaps.values()):
             self._start_over(heap.latest)
 
@@ -220,10 +193,27 @@ class Follower:
         self.table = replace(self.table, parts=parts, live_copies=live)
 
     def _cancel_copy_of(self, oid: int) -> None:
-        for job in [job for job in self._jobs if any(heap.oid == oid for heap in job.heaps)]:
-            job.cancelled = True
-            self._jobs.remove(job)
-            self._set_parts({heap.oid: Part() for heap in job.heaps if heap.oid in self.table.parts})
+        part = self.table.parts.get(oid)
+        if part and part.floor is None and part.copy:
+            self._cancel(part.copy)
+
+    def _cancel(self, copy_id: str) -> None:
+        for job in self._jobs:
+            job.cancelled |= job.id == copy_id
+        self._jobs = [job for job in self._jobs if not job.cancelled]
+        self._set_parts({oid: Part() for oid, part in self.table.parts.items() if part.copy == copy_id})
+
+    @property
+    def _interrupted(self) -> set[str]:
+        """The copies that are neither done nor under way."""
+        unfinished = {part.copy for part in self.table.parts.values() if part.floor is None and part.copy}
+        return unfinished.difference(job.id for job in self._jobs)
+
+    def _forget_unresumable(self) -> None:
+        for copy_id in self._interrupted:
+            copy = self.table.live_copies.get(copy_id)
+            if copy is None or copy.unread is None or not copy.rows:
+                self._cancel(copy_id)
 
     def cancel_copies(self) -> None:
         for job in self._jobs:
@@ -231,13 +221,13 @@ class Follower:
 
     def is_busy(self, ack: Ack | None) -> bool:
         """Whether the table needs a cut although it has no events."""
-        if ack and ack.broken_generation == self.table.generation and self.notes.is_complete:
+        if ack and self._is_refuted_by(ack):
             return True
         if self._jobs or self.wants_copy or (ack and self._copies_awaiting_lake(ack) != self.table.live_copies):
             return True
-        return self.position.held and not self.table.error and not self._failures
+        return self.position.held and not self.table.problem
 
-    def note_problems(self, problems: Mapping[int, str]) -> None:
+    def note_problems(self, problems: Mapping[int, Problem]) -> None:
         unpublished = self.source.heaps.keys() - self.heaps.keys()
         self._publishing_problem = next(filter(None, map(problems.get, unpublished)), None)
 
@@ -254,24 +244,30 @@ class Follower:
 
     @property
     def wants_copy(self) -> bool:
-        if self.notes.stopped or self._unpublished or time.monotonic() < self._retry_at:
+        if self.notes.stop or self._unpublished or self._backoff.seconds_left:
             return False
-        return Part() in self.table.parts.values()
+        return Part() in self.table.parts.values() or bool(self._interrupted)
 
     def begin_copy(self, first_offset: int) -> CopyJob:
-        heaps = [self.heaps[oid].latest for oid, part in self.table.parts.items() if part == Part()]
-        notes, shape = self.notes, self.table.shape
-        automatic = not (notes.is_new or notes.is_requested or notes.is_complete)
+        resumed, notes = min(self._interrupted, default=None), self.notes
+        heaps = [self.heaps[oid].latest for oid, part in self.table.parts.items() if part == Part(copy=resumed)]
+        progress = Copy(self.table.shape, first_offset, first_offset, sum(heap.estimated_rows for heap in heaps))
+        if resumed:
+            progress = replace(self.table.live_copies[resumed], done=False)
+            log.info("Resuming the copy of %s after %s rows", self, f"{progress.rows:,}")
+        elif not notes.is_complete and self._takes_rows:
+            log.info("Copying %s, since %s", self, self.table.reason)
+        automatic = not (notes.is_new or notes.is_requested or notes.is_complete or resumed)
         job = CopyJob(
-            [heap.name for heap in heaps],
-            Encoder(shape, self.builder.dialect),
-            takes_rows=self._takes_rows,
+            resumed or new_id(),
+            heaps,
+            self.types,
+            Encoder(progress.shape, self.builder.dialect),
+            takes_rows=self._takes_rows or bool(resumed),
             size_limit=self._settings.max_automatic_copy if automatic else None,
             can_widen=self.builder.can_widen,
-            progress=Copy(shape, first_offset, first_offset, sum(heap.estimated_rows for heap in heaps)),
+            progress=progress,
         )
-        if not notes.is_complete and job.takes_rows:
-            log.info("Copying %s, since %s", self, self.table.reason)
         self._jobs.append(job)
         self._set_parts({heap.name.oid: Part(copy=job.id) for heap in heaps})
         return job
@@ -287,36 +283,41 @@ class Follower:
         """Call only if the catalog was read after the job ended: a rewrite during the copy has then cancelled it."""
         if job.cancelled:
             return
-        if job.error is None:
-            assert job.point is not None
-            self._jobs.remove(job)
-            self._failures.clear()
-            self._set_parts({heap.oid: Part(self._clock.next_cut, (job.point, 0), job.id) for heap in job.heaps})
-            self._note_progress(job)
-            self._hold(job.point)
-            return
-        self._cancel_copy_of(job.heaps[0].oid)
+        self._jobs.remove(job)
+        self._note_progress(job)
         match job.error:
+            case None:
+                assert job.progress.points is not None
+                first, last = job.progress.points
+                self._backoff.reset()
+                self._set_parts({heap.name.oid: Part(self._clock.next_cut, (first, 0), job.id) for heap in job.heaps})
+                self._hold(last)
             case NumberTooLargeError(columns=columns):
                 self.widen(columns)
             case TooLargeForAutomaticCopyError(size=size):
-                self.stop(f"It needs a new copy of {format_size(size)}, since {self.table.reason}: choose a good time")
+                cause = f"It needs a new copy of {format_size(size)}, since {self.table.reason}"
+                self._stop(Code.COPY_TOO_LARGE, cause, "choose a good time")
             case RowTooLargeError():
-                self.stop(str(job.error))
+                self.stop_at_row(job.error)
             case error:
-                self._failures.append(f"Its copy failed ({first_line(error)}), and will be tried again.")
-                self._retry_at = time.monotonic() + min(2 ** len(self._failures) / 4, 60)
-                log.warning("%s: %s", self, self._failures[-1])
+                if job.progress.unread is not None and job.attempt in job.progress.attempts:
+                    self._backoff.reset()  # it got further
+                self._forget_unresumable()
+                self._backoff.fail(diagnose_copy(error))
+                log.warning("%s: %s", self, self._backoff.problem)
 
     def _note_progress(self, job: CopyJob) -> None:
         if self.table.live_copies.get(job.id) != (progress := job.progress):
             self.table = replace(self.table, live_copies=self.table.live_copies | {job.id: progress})
 
     def take_ack(self, ack: Ack) -> None:
-        if ack.broken_generation == self.table.generation and self.notes.is_complete:
+        if self._is_refuted_by(ack):
             self.renew(ack.broken_because or "the apply job asked for it")
         elif (live := self._copies_awaiting_lake(ack)) != self.table.live_copies:
             self.table = replace(self.table, live_copies=live)
+
+    def _is_refuted_by(self, ack: Ack) -> bool:
+        return ack.broken_generation == self.table.generation and (self.notes.is_complete or bool(self._jobs))
 
     def _copies_awaiting_lake(self, ack: Ack) -> dict[str, Copy]:
         if not self.table.live_copies or ack.generation != self.table.generation:
@@ -355,40 +356,25 @@ class Follower:
             self.tally.traits.add(Trait.RESET)
         held = incomplete or self._in_doubt or lsn < self.notes.held_until
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
-            cut, last, tally = self._clock.next_cut, self.position, self.tally
-            fresh = self._copies_just_done()
-            earlier_largest = 0 if self.table.generation == cut else last.largest_row
-            self.position = Position(
-                cut,
-                lsn,
-                offsets or last.offsets,
-                last.events + tally.events,
-                last.rescued + tally.rescued + sum(copy.rescued for copy in fresh),
-                max(earlier_largest, tally.largest_row, *(copy.largest_message for copy in fresh)),
-                held,
-                last.traits | dict.fromkeys(tally.traits, cut),
-                {key: n for key, n in last.layouts.items() if n > self.table.start.cut}
-                | dict.fromkeys(tally.layouts, cut),
-            )
+            cut = Cut(self._clock.next_cut, lsn)
+            self.position = self.tally.added_to(self.position, self.table, cut, offsets, held=held)
         self._sealed, self.tally = self.table, Tally()
 
-    def _copies_just_done(self) -> list[Copy]:
-        fresh = {part.copy for part in self.table.parts.values() if part.since == self._clock.next_cut}
-        return [copy for key, copy in self.table.live_copies.items() if key in fresh]
-
     def _explain(self) -> None:
-        unfixed = [refusal for oid, refusal in self.refusals.items() if not self.will_fix(oid)]
-        failure = self._failures[-1] if self._failures else None
-        error = str(unfixed[0]) if unfixed else self.notes.stopped or self._publishing_problem
-        error = error or (failure if len(self._failures) >= _FAILURES_BEFORE_ERROR else None)
-        waiting = failure
+        unfixed = (each.problem for oid, each in self.refusals.items() if not (each.is_passing or self.will_fix(oid)))
+        is_reading = any(job.attempt in job.progress.attempts for job in self._jobs)
+        failure = None if is_reading else self._backoff.problem
+        problem = next(unfixed, None) or self.notes.stop or self._publishing_problem or failure
+        waiting = next(
+            (f"Waiting for {job.waits_for} to end, to take a snapshot." for job in self._jobs if not job.point), None
+        )
         if self._unpublished or self.refusals:
             waiting = "Waiting for a lock on the table, to publish it."
-        elif any(job.point is None for job in self._jobs):
-            waiting = "Waiting for open transactions to end, to take a snapshot."
-        waiting = None if error else waiting
-        if (error, waiting) != (self.table.error, self.table.waiting):
-            self.table = replace(self.table, error=error, waiting=waiting)
+        elif failure and not self._jobs:
+            waiting = "Waiting to try its copy again."
+        waiting = None if problem and problem.is_stopping else waiting
+        if (problem, waiting) != (self.table.problem, self.table.waiting):
+            self.table = replace(self.table, problem=problem, waiting=waiting)
 
     def will_fix(self, oid: int) -> bool:
         allowed = self._settings.set_replica_identity and self.source.heaps[oid].is_owned

@@ -4,7 +4,6 @@ import numpy as np
 
 from producer.encoding.encoder import Encoded
 from schemas.columns import Shape
-from schemas.errors import WalbrookError
 from schemas.events import MAX_ROW_BYTES, key_schema, read_avro, row_schema
 from schemas.names import avro_field_names
 
@@ -12,8 +11,8 @@ from schemas.names import avro_field_names
 _ALLOWANCE = 1 << 20
 
 
-class RowTooLargeError(WalbrookError):
-    pass
+class RowTooLargeError(Exception):
+    """Its text names the row."""
 
 
 def check_row_sizes(encoded: Encoded, shape: Shape, *, events: bool = False) -> None:
@@ -32,5 +31,5 @@ def check_row_sizes(encoded: Encoded, shape: Shape, *, events: bool = False) -> 
     key = ", ".join(f"{column.name} = {str(row[field])[:100]}" for column, field in fields if column.id in shape.key)
     raise RowTooLargeError(
         f"{f'The row with {key}' if key else 'A row'} takes {sizes[largest] >> 20} MiB, "
-        f"over the limit of {MAX_ROW_BYTES >> 20} MiB: shrink or delete it"
+        f"over the limit of {MAX_ROW_BYTES >> 20} MiB"
     )

@@ -18,7 +18,8 @@ class Mirror:
         self._reader = ControlReader(kafka, pipeline)
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self.state = self._reader.catch_up()
+        self.state = ControlState()
+        self._publish(self._reader.catch_up())
         self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
         self._thread.start()
 
@@ -34,6 +35,10 @@ class Mirror:
         self._thread.join()
         self._reader.close()
 
+    def _publish(self, state: ControlState) -> None:
+        self.is_whole = state.is_whole
+        self.state = state if self.is_whole else self.state
+
     def _follow(self) -> None:
         while not self._closed.is_set():
             try:
@@ -44,5 +49,5 @@ class Mirror:
             except KafkaException as error:
                 log.debug("Reading the control topic: %s", error)
             with self._changed:
-                self.state = self._reader.state.frozen()
+                self._publish(self._reader.state.frozen())
                 self._changed.notify_all()

@@ -2,7 +2,8 @@
 
 import select
 import threading
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import psycopg
 from psycopg import pq, sql
@@ -10,10 +11,9 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq.abc import PGresult
 
 from producer.encoding.charsets import stored_codec
-from schemas.errors import UnreachableError, UsageError
+from schemas.errors import UsageError
 from schemas.lsn import Lsn, parse_lsn
-
-Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+from schemas.problems import Code, Problem
 
 # These shape the text of values, or would cut off a long copy, whatever the database's defaults are.
 _SESSION = {
@@ -42,10 +42,34 @@ _DEFAULTS = {
     "keepalives_count": 4,
 }
 _REFUSALS = ("password", "does not exist", "pg_hba.conf", "permission denied", "not permitted", "must be superuser")
+_LIMITS = ("too many", "connection slots", "max_wal_senders")
 
 
 class StoppingError(Exception):
     """Unwinds work that was asked to stop."""
+
+
+class StalledError(psycopg.OperationalError):
+    pass
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """Gives up on a silent server. TCP's keepalives do not: a proxy or a frozen server still answers those."""
+
+    patience = 60.0
+    silence = 0.0
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        try:
+            return super().wait(gen, interval, timeout or self.patience)
+        except psycopg.Error:
+            if self.info.transaction_status == pq.TransactionStatus.ACTIVE:
+                self.close()
+                raise self.stalled() from None
+            raise
+
+    def stalled(self) -> StalledError:
+        return StalledError(f"no answer for {self.patience:g} s")
 
 
 def _parse(dsn: str) -> dict[str, Any]:
@@ -68,23 +92,16 @@ def public_dsn(dsn: str) -> str:
     return make_conninfo(**{key: given[key] for key in ("service", "host", "port", "dbname", "user") if key in given})
 
 
-def connect(dsn: str, *, replication: bool = False) -> Connection:
+def connect(dsn: str, patience: float = Connection.patience, *, replication: bool = False) -> Connection:
     given = _parse(dsn)
     parameters: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "UTF8"}
     if replication:
         parameters["replication"] = "database"
     try:
-        connection = psycopg.connect(autocommit=True, prepare_threshold=None if replication else 5, **parameters)
+        connection = Connection.connect(autocommit=True, prepare_threshold=None if replication else 5, **parameters)
     except psycopg.OperationalError as error:
-        cause = first_line(error).rpartition("failed: ")[2].removeprefix("FATAL:").strip()
-        if "no password supplied" in cause:
-            raise UsageError("PostgreSQL asks for a password: give it in --source, or in PGPASSWORD.") from None
-        if any(refusal in cause for refusal in _REFUSALS):
-            raise UsageError(f"PostgreSQL refuses the login ({cause}): correct --source, or the role.") from None
-        where = f"{given.get('host', 'localhost')}:{given.get('port', 5432)}"
-        raise UnreachableError(
-            f"Cannot reach PostgreSQL at {where} ({cause}): start it, or correct --source."
-        ) from None
+        raise _login_problem(error, f"{given.get('host', 'localhost')}:{given.get('port', 5432)}").error() from None
+    connection.patience = patience
     # Not startup options: libpq's own variables, such as PGTZ, would win over those.
     connection.execute(
         sql.SQL("select {}").format(
@@ -94,6 +111,18 @@ def connect(dsn: str, *, replication: bool = False) -> Connection:
         )
     )
     return connection
+
+
+def _login_problem(error: psycopg.Error, where: str) -> Problem:
+    cause = first_line(error).rpartition("failed: ")[2].removeprefix("FATAL:").strip()
+    if "no password supplied" in cause:
+        return Problem(Code.SOURCE_REFUSES, "PostgreSQL asks for a password", "give it in --source, or in PGPASSWORD.")
+    if any(refusal in cause for refusal in _REFUSALS):
+        return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses the login ({cause})", "correct --source, or the role.")
+    if any(limit in cause for limit in _LIMITS):
+        return Problem(Code.SOURCE_EXHAUSTED, f"PostgreSQL is at a limit ({cause})", "free some, or raise the limit.")
+    cause = f"Cannot reach PostgreSQL at {where} ({cause})"
+    return Problem(Code.SOURCE_UNREACHABLE, cause, "start it, or correct --source.")
 
 
 def codec_of(connection: Connection) -> str | None:
@@ -113,16 +142,23 @@ def barrier(connection: Connection) -> Lsn:
     return parse_lsn(one_row(connection, "select pg_logical_emit_message(true, 'walbrook', '')::text")[0])
 
 
-def run_until_stopped(connection: Connection, command: sql.Composable | bytes, stop: threading.Event) -> PGresult:
+def run_until_stopped(
+    connection: Connection,
+    command: sql.Composable | bytes,
+    stop: threading.Event,
+    is_at_work: Callable[[], bool] = lambda: False,
+) -> PGresult:
     """Runs a command that may wait for long, or begin a copy. psycopg's cursors allow neither."""
-    pgconn = connection.pgconn
+    pgconn, connection.silence = connection.pgconn, 0
     pgconn.send_query(command if isinstance(command, bytes) else command.as_bytes(connection))
     while pgconn.flush() or pgconn.is_busy():
         if stop.is_set():
-            connection.cancel_safe()
+            connection.cancel_safe(timeout=2)
             raise StoppingError
-        select.select([pgconn.socket], [], [], 0.1)
+        wait_for_data(connection, 0.1)
         pgconn.consume_input()
+        if connection.silence > 0.5 and is_at_work():
+            connection.silence = 0
     result = pgconn.get_result()
     assert result is not None
     if result.status not in (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH):
@@ -142,7 +178,7 @@ def drain_copy_data(connection: Connection, text: bytearray, ends: list[int], li
     """Appends the messages that have arrived, up to about `limit` bytes. False once the server has ended the copy."""
     pgconn = connection.pgconn
     take, note_end, size = pgconn.get_copy_data, ends.append, len(text)
-    just_read = False
+    just_read, size_before = False, size
     while size < limit:
         count, data = take(1)
         if count > 0:
@@ -158,8 +194,31 @@ def drain_copy_data(connection: Connection, text: bytearray, ends: list[int], li
         else:
             pgconn.consume_input()
             just_read = True
+    if size > size_before:
+        connection.silence = 0
     return True
 
 
-def wait_for_data(connection: Connection, seconds: float) -> bool:
-    return bool(select.select([connection.pgconn.socket], [], [], max(0.0, seconds))[0])
+def wait_for_data(connection: Connection, seconds: float) -> None:
+    """Only waiting counts as silence, so a reader that was busy or frozen does not blame the server."""
+    if not select.select([connection.pgconn.socket], [], [], seconds)[0]:
+        connection.silence += seconds
+        if connection.silence > connection.patience:
+            raise connection.stalled()
+
+
+def copy_out(
+    connection: Connection, query: sql.Composable, batch_bytes: int, stop: threading.Event
+) -> Iterator[tuple[bytearray, int]]:
+    """The lines of a COPY in batches, each with their number."""
+    run_until_stopped(connection, query, stop)
+    text, ends, more = bytearray(), list[int](), True
+    while more:
+        if stop.is_set():
+            raise StoppingError
+        more = drain_copy_data(connection, text, ends, batch_bytes)
+        if len(text) >= batch_bytes or (ends and not more):
+            yield text, len(ends)
+            text, ends = bytearray(), []
+        elif more:
+            wait_for_data(connection, 0.1)

@@ -8,12 +8,20 @@ hold it back: its changes wait in Kafka.
 from schemas.control import Table
 from schemas.control_state import ControlState
 from schemas.lsn import Lsn
+from schemas.problems import Problem
 from schemas.status import TableState
 
 
-def state_of(table: Table, control: ControlState) -> TableState:
+def problem_of(table: Table, control: ControlState) -> Problem | None:
+    """The graver of the producer's and the apply job's."""
     ack = control.acks.get(table.oid)
-    if table.error or (ack and ack.error):
+    problems = [each for each in (table.problem, ack.problem if ack else None) if each]
+    return max(problems, key=lambda problem: problem.is_stopping, default=None)
+
+
+def state_of(table: Table, control: ControlState) -> TableState:
+    ack, problem = control.acks.get(table.oid), problem_of(table, control)
+    if problem and problem.is_stopping:
         return TableState.ERRORED
     if table.paused:
         return TableState.PAUSED
@@ -34,15 +42,21 @@ def applied_lsn(table: Table, control: ControlState) -> Lsn | None:
         return None
     if ack.broken_generation == table.generation:
         return ack.lsn
-    if not position.held and ack.cut >= position.cut:
+    if not position.held and ack.cut == position.cut:
         return control.cut.lsn
     is_in_batch = batch is not None and batch.cut >= table.generation and table.oid not in batch.behind
     return max(ack.lsn, batch.lsn) if batch and is_in_batch else ack.lsn
 
 
+def flowing_lsn(control: ControlState) -> Lsn:
+    """The position that every flowing table has reached."""
+    flowing = (table for table in control.tables.values() if state_of(table, control) is TableState.STREAMING)
+    return min((applied_lsn(table, control) or 0 for table in flowing), default=control.cut.lsn if control.cut else 0)
+
+
 def confirmable_lsn(control: ControlState, max_held: int) -> Lsn:
     if control.cut is None:
         return 0
-    flowing = (table for table in control.tables.values() if state_of(table, control) is TableState.STREAMING)
-    lsn = min((applied_lsn(table, control) or 0 for table in flowing), default=control.cut.lsn)
-    return lsn if control.cut.lsn - lsn <= max_held else control.cut.lsn
+    lsn = flowing_lsn(control)
+    # The other half is for the server, which keeps WAL from some seconds before the confirmed position.
+    return lsn if control.cut.lsn - lsn <= max_held // 2 else control.cut.lsn

@@ -14,8 +14,10 @@ from psycopg import errors
 from producer.follower import Follower
 from producer.postgres import Connection, connect, first_line, one_row
 from producer.source import Listing, Name
-from producer.vetting import statement
+from producer.vetting import incomplete_publication, statement
 from schemas.errors import WalbrookError
+from schemas.problems import Code, Problem
+from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ _RETRY_SECONDS = 5
 
 @dataclass(frozen=True)
 class Change:
-    relation: Name
+    relation: Name | None  # None for the publication itself
     sql: str
     adds: bool = False
 
@@ -35,6 +37,8 @@ def plan_changes(listing: Listing, followers: Mapping[int, Follower], published:
     publication = listing.publication
     if publication is None:
         return []
+    if publication.needs_mending:
+        return [Change(None, incomplete_publication(publication)[1])]
     changes = []
     names = {name.oid: name for name in (*listing.roots.values(), *listing.partitions)}
     for oid in publication.rows:
@@ -61,12 +65,12 @@ def _needs(listing: Listing, followers: Mapping[int, Follower], oid: int) -> boo
 
 
 class Publisher:
-    def __init__(self, dsn: str) -> None:
-        self._dsn = dsn
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._pool = ThreadPoolExecutor(1, "publisher")
         self._running: Future[None] | None = None
         self._tried: dict[Change, float] = {}
-        self.problems: dict[int, str] = {}  # by relation
+        self.problems: dict[int, Problem] = {}  # by relation
 
     def pursue(self, changes: Iterable[Change]) -> None:
         """Starts the changes that were not tried just now, unless earlier ones are still under way."""
@@ -82,7 +86,7 @@ class Publisher:
 
     def _run_all(self, changes: list[Change]) -> None:
         try:
-            with closing(connect(self._dsn)) as connection:
+            with closing(connect(self._settings.dsn, self._settings.stall_timeout)) as connection:
                 connection.execute("select set_config('lock_timeout', %s, false)", [_LOCK_TIMEOUT])
                 for change in changes:
                     self._run(connection, change)
@@ -93,7 +97,10 @@ class Publisher:
 
     def _run(self, connection: Connection, change: Change) -> None:
         relation = change.relation
-        self.problems.pop(relation.oid, None)
+        if relation is None:
+            connection.execute(change.sql.encode())
+            return
+        earlier = self.problems.pop(relation.oid, None)
         try:
             with connection.transaction():
                 connection.execute(change.sql.encode())
@@ -105,5 +112,10 @@ class Publisher:
                     raise psycopg.Rollback
         except (errors.LockNotAvailable, errors.DuplicateObject, errors.UndefinedObject, errors.UndefinedTable):
             pass
+        except psycopg.OperationalError:
+            raise
         except psycopg.Error as error:
-            self.problems[relation.oid] = f"PostgreSQL refuses ({first_line(error)}): have its owner run {change.sql};"
+            cause, remedy = f"PostgreSQL refuses ({first_line(error)})", f"have its owner run {change.sql};"
+            failures = earlier.failures + 1 if earlier else 1
+            retry_at = time.time() + _RETRY_SECONDS
+            self.problems[relation.oid] = Problem(Code.PUBLISHING_REFUSED, cause, remedy, failures, retry_at)

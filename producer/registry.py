@@ -9,13 +9,14 @@ from typing import Any
 
 from producer.catalog import Catalog
 from producer.encoding.kernel import Ints
-from producer.follower import FIRST_COPY, Follower, HeapNotes, Notes
+from producer.follower import FIRST_COPY, Follower
+from producer.notes import HeapNotes, Notes
 from producer.paths import free_path, path_moves
 from producer.postgres import Connection, StoppingError, barrier, codec_of
 from producer.publishing import Change, plan_changes
 from producer.selection import Selection, matching, require_match
 from producer.source import Listing, Name, Reading
-from producer.topics import DATA_CONFIG, Topics
+from producer.topics import Topics, has_shrunk, table_config
 from producer.vetting import Access, vet
 from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
@@ -23,6 +24,7 @@ from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError
 from schemas.lsn import Lsn
 from schemas.names import table_topic
+from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class Registry:
             )
             for oid, table in state.tables.items()
         }
-        topics.ensure([table.topic for table in state.tables.values()], settings.partitions, DATA_CONFIG)
+        topics.ensure([table.topic for table in state.tables.values()], settings.partitions, table_config(settings))
         self._configure(is_new="selection" not in stored)
 
     @property
@@ -89,6 +91,17 @@ class Registry:
             records[f"notes/{oid}"] = follower.notes
             records |= {f"heap/{heap}": notes for heap, notes in follower.heaps.items()}
         return records
+
+    def mend_gaps(self, gap: str | None) -> None:
+        """At the start: copies the tables whose changes may be missing, in the stream or in their topic."""
+        ends = self._topics.end_offsets([follower.table.topic for follower in self.followers.values()])
+        for follower in self.followers.values():
+            offsets = ends[follower.table.topic]
+            if has_shrunk(follower.position.offsets, offsets):
+                follower.position = replace(follower.position, offsets=offsets)
+                follower.renew("its topic was made anew, or Kafka lost its newest events")
+            elif gap:
+                follower.renew(gap)
 
     def _configure(self, *, is_new: bool) -> None:
         before, listing = self.selection, self._catalog.listing()
@@ -154,6 +167,9 @@ class Registry:
         return [oid for oid, verdict in verdicts.items() if verdict or (verdict is None and oid in self.followers)]
 
     def _observe(self, reading: Reading) -> None:
+        if reading.listing.publication is None:
+            cause = f"The publication {self._settings.publication_name} was dropped"
+            raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
         info = self._connection.info
         access = Access(info.user, info.server_version, reading.listing.publication)
         for oid in self.followers.keys() - reading.tables.keys():
@@ -171,9 +187,9 @@ class Registry:
         self._move_paths()
         self.by_heap = {heap: follower for follower in self.followers.values() for heap in follower.heaps}
 
-        rows = reading.listing.publication.rows if reading.listing.publication else {}
+        rows = reading.listing.publication.rows
         self.changes = plan_changes(reading.listing, self.followers, self.selection.published)
-        added = {change.relation.oid for change in self.changes if change.adds}
+        added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         self.selection = replace(self.selection, published=self.selection.published.intersection(rows) | added)
 
     def _was_unpublished(self, follower: Follower, reading: Reading) -> bool:
@@ -191,7 +207,7 @@ class Registry:
             topics.append(table_topic(self._settings.name, name.schema, name.name, name.oid, topics))
             paths.append(free_path(name.schema, name.name, paths))
         topics, paths = topics[len(self.followers) :], paths[len(self.followers) :]
-        self._topics.ensure(topics, self._settings.partitions, DATA_CONFIG)
+        self._topics.ensure(topics, self._settings.partitions, table_config(self._settings))
         offsets = self._topics.end_offsets(topics)
         for name, topic, path in zip(names, topics, paths, strict=True):
             start = Position(self.cut.number, self.cut.lsn, offsets[topic])

@@ -1,56 +1,69 @@
-"""The replication connection: slots, the stream, and the status that moves the slot.
+"""The replication stream, and the status that moves the slot.
 
-Routine status reports `flush` as 0, which leaves the slot where it is and lets the server judge a shutdown by
-`write`. Only `confirm` reports a real `flush`. Status comes from a thread of its own, so that a reader that waits for
-Kafka is not taken for dead.
+Routine status reports `flush` as 0, which leaves the slot where it is. Only `confirm` reports a real `flush`. Status
+comes from a thread of its own, so that a reader that waits for Kafka is not taken for dead.
+
+A server that shuts down first ends its ordinary connections, and then waits until we have read all of its WAL. So that
+thread also watches an idle ordinary connection, and hangs up the stream as soon as that ends.
 """
 
+import os
+import select
+import socket
 import struct
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 from psycopg import sql
 
 from producer.pgoutput import POSTGRES_EPOCH_MICROS, Messages, Scanner
-from producer.postgres import Connection, codec_of, drain_copy_data, run_until_stopped, wait_for_data
-from schemas.errors import UnreachableError
-from schemas.lsn import Lsn, format_lsn, parse_lsn
+from producer.postgres import codec_of, connect, drain_copy_data, run_until_stopped, wait_for_data
+from schemas.lsn import Lsn, format_lsn
+from schemas.settings import Settings
 
 READ_BYTES = 4 << 20
 _STATUS_SECONDS = 0.5
 # The server sends each message with a system call, which is much cheaper while our socket is filling than when
 # each one wakes us.
 _FILL_SECONDS = 0.01
-
-
-def create_slot(connection: Connection, name: str, stop: threading.Event, *, for_snapshot: bool) -> tuple[Lsn, str]:
-    """Waits for open writers. Gives the consistent point, and the snapshot that shows every commit before it."""
-    command = "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT" if for_snapshot else "LOGICAL pgoutput NOEXPORT_SNAPSHOT"
-    statement = sql.SQL("CREATE_REPLICATION_SLOT {} {}").format(sql.Identifier(name), sql.SQL(command))
-    result = run_until_stopped(connection, statement, stop)
-    point, snapshot = ((result.get_value(0, column) or b"").decode() for column in (1, 2))
-    return parse_lsn(point), snapshot
+# The server then frees the slot of a reader that has gone silent, and answers in time even while it is busy.
+_LIMIT_TIMEOUT = """
+select set_config(name, least(nullif(setting::int, 0), {})::text, false)
+from pg_settings where name = 'wal_sender_timeout'
+"""
 
 
 class ReplicationStream:
-    def __init__(self, connection: Connection, slot: str, publication: str, start: Lsn, stop: threading.Event) -> None:
-        self._connection = connection
+    def __init__(self, settings: Settings, start: Lsn, stop: threading.Event) -> None:
         self._stop = stop
         self._scanner = Scanner(start)
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        with ExitStack() as stack:
+            self._canary = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
+            self._connection = connect(settings.dsn, settings.stall_timeout, replication=True)
+            stack.enter_context(closing(self._connection))
+            self._socket = stack.enter_context(socket.socket(fileno=os.dup(self._connection.fileno())))
+            self._begin(settings, start)
+            reporter = threading.Thread(target=self._report_routinely, name="status", daemon=True)
+            reporter.start()
+            stack.callback(reporter.join)
+            stack.callback(self._closed.set)
+            self._stack = stack.pop_all()
+
+    def _begin(self, settings: Settings, start: Lsn) -> None:
+        connection = self._connection
+        connection.execute(sql.SQL(_LIMIT_TIMEOUT).format(int(1000 * settings.stall_timeout)))
         # The replication grammar has no E'' strings, which sql.Literal would use for a backslash.
-        names = sql.Identifier(publication).as_string(connection).replace("'", "''")
+        names = sql.Identifier(settings.publication_name).as_string(connection).replace("'", "''")
         command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names '{}')").format(
-            sql.Identifier(slot), sql.SQL(format_lsn(start)), sql.SQL(names)
+            sql.Identifier(settings.slot_name), sql.SQL(format_lsn(start)), sql.SQL(names)
         )
         if codec := codec_of(connection):
             connection.execute("set client_encoding = SQL_ASCII")  # which converts nothing
-        run_until_stopped(connection, command.as_string().encode(codec or "utf-8"), stop)
-        self._reporter = threading.Thread(target=self._report_routinely, name="status", daemon=True)
-        self._reporter.start()
+        run_until_stopped(connection, command.as_string().encode(codec or "utf-8"), self._stop)
 
     def read(self, until: float) -> Messages:
         """What arrives before `until` on the monotonic clock, or `READ_BYTES` of it."""
@@ -59,7 +72,7 @@ class ReplicationStream:
             count = len(ends)
             with self._lock:
                 if not drain_copy_data(self._connection, text, ends, READ_BYTES):
-                    raise UnreachableError("PostgreSQL ended the stream, as it does when it shuts down.")
+                    raise psycopg.OperationalError("it ended the stream, as it does when it shuts down")
             remaining = until - time.monotonic()
             if len(text) >= READ_BYTES or remaining <= 0 or self._stop.is_set():
                 return self._scanner.scan(text, ends)
@@ -72,18 +85,23 @@ class ReplicationStream:
         self._report(lsn)
 
     def close(self) -> None:
-        self._closed.set()
-        self._reporter.join()
+        self._stack.close()
 
     def _report(self, flushed: Lsn) -> None:
+        """It asks for a reply, so that silence means a stall."""
         clock = time.time_ns() // 1000 - POSTGRES_EPOCH_MICROS
         with self._lock:
             pgconn = self._connection.pgconn
-            pgconn.put_copy_data(struct.pack(">cQQQq?", b"r", self._scanner.position, flushed, flushed, clock, False))
+            pgconn.put_copy_data(struct.pack(">cQQQq?", b"r", self._scanner.position, flushed, flushed, clock, True))
             pgconn.flush()
 
     def _report_routinely(self) -> None:
-        # The reader meets a broken connection too, and reports it.
-        with suppress(psycopg.OperationalError):
+        try:
             while not self._closed.wait(_STATUS_SECONDS):
                 self._report(0)
+                while select.select([self._canary], [], [], 0)[0]:
+                    self._canary.pgconn.consume_input()
+        except psycopg.OperationalError:
+            # The reader then meets the end, and reports it.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)

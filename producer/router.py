@@ -9,6 +9,7 @@ import numpy as np
 from producer.encoding.encoder import Encoded, Encoder, avro_long
 from producer.encoding.kernel import Ints
 from producer.follower import Follower
+from producer.history import commit_of
 from producer.limits import RowTooLargeError, check_row_sizes
 from producer.matching import Numbers, match_by_name
 from producer.pgoutput import (
@@ -57,11 +58,14 @@ class Router:
         self._routes: dict[int, _Route] = {}
         self.layouts: dict[str, Layout] = {}
         self.oldest_commit: float | None = None  # among the events since the last cut, in seconds since 1970
+        self.last_commit = registry.cut.last_commit
 
     def send(self, messages: Messages, rows: Ints) -> None:
         """The catalog must have been read after the transactions of these rows."""
         if len(rows) and self.oldest_commit is None:
             self.oldest_commit = min(rows[0, COMMIT_TIME] / 1e6, time.time())
+        if len(rows):
+            self.last_commit = commit_of(rows[-1])
         start = 0
         for index in np.flatnonzero((rows[:, KIND] == RELATION) | (rows[:, KIND] == TRUNCATE)).tolist():
             self._send_changes(messages, rows[start:index])
@@ -82,7 +86,7 @@ class Router:
         for changes in np.split(rows, np.flatnonzero(np.diff(rows[:, OID])) + 1):
             oid = int(changes[0, OID])
             follower = self._registry.by_heap.get(oid)
-            if follower and not follower.notes.stopped:
+            if follower and not follower.notes.stop:
                 self._send_heap(follower, oid, messages.text, changes)
 
     def _send_heap(self, follower: Follower, oid: int, text: bytearray, changes: Ints) -> None:
@@ -101,7 +105,7 @@ class Router:
             check_row_sizes(encoded, encoder.shape, events=True)
         except RowTooLargeError as error:
             if counts:
-                follower.stop(str(error))
+                follower.stop_at_row(error)
             return
 
         tally = follower.tally
@@ -130,7 +134,7 @@ class Router:
     def _send_truncate(self, oid: int, row: Ints) -> None:
         """The cut carries it for the lake. The event tells other consumers, on every partition."""
         follower = self._registry.by_heap.get(oid)
-        if follower is None or follower.notes.stopped:
+        if follower is None or follower.notes.stop:
             return
         lsn, ordinal, xid, commit_time = row[[LSN, ORDINAL, XID, COMMIT_TIME]].tolist()
         _, layout = self._writer(follower, oid, lsn)

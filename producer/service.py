@@ -1,46 +1,46 @@
 """The producer as the front door uses it: it runs in a thread, starts over after faults, and takes commands."""
 
 import logging
-import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import psycopg
-from confluent_kafka import KafkaException
-
+from producer.diagnosis import diagnose, is_stall, is_undecodable
 from producer.encoding.encoder import compile_encoder
-from producer.postgres import StoppingError, first_line
-from producer.progress import applied_lsn, state_of
+from producer.pins import Pinned, PinRequest
+from producer.postgres import StoppingError, connect
+from producer.progress import applied_lsn, problem_of, state_of
 from producer.registry import Registry
-from producer.setup import SlotBusyError
-from producer.stream import Command, Stream
+from producer.setup import Setup
+from producer.stream import Command, Desk, Stream
 from schemas.control import Table
 from schemas.control_state import ControlState
-from schemas.errors import UnreachableError, UsageError, WalbrookError
+from schemas.errors import UnreachableError, UsageError
 from schemas.lsn import Lsn, format_lsn
+from schemas.problems import Backoff, Code, ErrorClass, Problem, problem_in
 from schemas.settings import Settings
-from schemas.status import CopyStatus, PipelineStatus, TableStatus
+from schemas.status import CopyStatus, PipelineStatus, ProblemStatus, TableStatus
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE = 30
+_FINAL = (Code.OTHER_DATABASE, Code.RESTORED_DATABASE)
+_LONGEST_PATIENCE = 3600
 
 
 class Producer:
     def __init__(self, settings: Settings, kafka: str) -> None:
         self._settings = settings
         self._kafka = kafka
-        self._commands = queue.Queue[Command]()
-        self._stop = threading.Event()
+        self._desk = Desk()
         self._stream: Stream | None = None
-        self._problem: str | None = None
         self._thread = threading.Thread(target=self._run, name="producer", daemon=True)
-        self.has_slot = threading.Event()
+        self.problem: Problem | None = None
+        self.waiting: str | None = None
+        self.has_slot = self._desk.has_slot
         self.started = threading.Event()
         self.ended = Future[None]()
 
@@ -48,7 +48,7 @@ class Producer:
         self._thread.start()
 
     def close(self) -> None:
-        self._stop.set()
+        self._desk.stop.set()
         self._thread.join(60)
 
     def _run(self) -> None:
@@ -63,25 +63,59 @@ class Producer:
         self.ended.set_result(None)
 
     def _keep_streaming(self) -> None:
-        pause = 0.5
-        while not self._stop.is_set():
-            began = time.monotonic()
+        backoff, patience, skips_wal = Backoff(), self._settings.stall_timeout, False
+        while not self._desk.stop.wait(backoff.seconds_left):
+            stream, settings = None, self._settings.model_copy(update={"stall_timeout": patience})
             try:
                 with ExitStack() as stack:
-                    stream = Stream(self._settings, self._kafka, self._commands, self._stop, self.has_slot, stack)
+                    setup = Setup(settings, self._kafka, self._desk.stop, self._note_wait, skips_wal=skips_wal)
+                    stream = Stream(settings, self._kafka, setup, self._desk, stack)
                     stream.mirror.wait_for(_shows_cut(stream.cut_number), 30)
-                    self._stream, self._problem = stream, None
+                    self._stream, self.problem, self.waiting, skips_wal = stream, None, None, False
                     self.started.set()
                     stream.run()
-            except (WalbrookError, psycopg.Error, KafkaException) as error:
-                explained = _explain(error)
-                is_permanent = isinstance(explained, UsageError) and not isinstance(explained, SlotBusyError)
-                if not self.started.is_set() or (is_permanent and isinstance(error, UsageError)):
-                    raise explained from None
-                pause = 0.5 if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
-                self._problem = str(explained)
-                log.warning("%s Trying again in %.0f s.", explained, pause)
-                self._stop.wait(pause)
+            except StoppingError:
+                raise
+            except Exception as error:
+                problem = self._unless_final(error)
+                if stream and stream.has_advanced:
+                    backoff.reset()
+                    patience = self._settings.stall_timeout
+                elif is_stall(error):
+                    patience = min(2 * patience, _LONGEST_PATIENCE)
+                skips_wal |= is_undecodable(error)
+                backoff.fail(problem)
+                self.problem, self.waiting = backoff.problem, None
+                trace = error if problem.code is Code.UNEXPECTED else None
+                log.warning("%s Trying again in %.1f s.", problem, backoff.seconds_left, exc_info=trace)
+
+    def _unless_final(self, error: Exception) -> Problem:
+        """A start with bad settings fails at once. A pipeline that has run waits for the remedy."""
+        problem = diagnose(error)
+        is_bad_start = not self.started.is_set() and problem.code.error_class is ErrorClass.CONFIGURATION
+        if problem.code in _FINAL or is_bad_start:
+            raise error if isinstance(error, UsageError) and not problem_in(error) else problem.error()
+        return problem
+
+    def _note_wait(self, transaction: str) -> None:
+        waiting = f"Making the slot {self._settings.slot_name} waits for {transaction} to end."
+        if waiting != self.waiting:
+            log.info("%s", waiting)
+        self.waiting = waiting
+
+    @contextmanager
+    def pin(self, tables: Collection[int]) -> Iterator[Future[Pinned]]:
+        """The snapshot stays open, and the versions stay readable, until the block ends."""
+        with closing(connect(self._settings.dsn, self._settings.stall_timeout)) as connection:
+            request = PinRequest(connection, frozenset(tables))
+            self._desk.history_readers.add(request.outcome)
+            self._desk.pin_requests.put(request)
+            try:
+                yield request.outcome
+            finally:
+                self._desk.history_readers.remove(request.outcome)
+                with request.lock:
+                    request.outcome.cancel()
 
     def barrier(self, seconds: float) -> Lsn:
         """A position past every commit so far. Tables made before the call are in the status afterwards."""
@@ -120,21 +154,26 @@ class Producer:
 
     def _command(self, action: Callable[[Registry], Any], seconds: float) -> Any:
         command = Command(action)
-        self._commands.put(command)
+        self._desk.commands.put(command)
         try:
             result, cut = command.outcome.result(seconds)
         except TimeoutError:
-            cause = self._problem or "The producer is inside a large transaction."
+            cause = self.waiting or self.problem or "The producer is inside a large transaction."
             raise UnreachableError(f"{cause} The command takes effect as soon as it can.") from None
         assert self._stream is not None
         self._stream.mirror.wait_for(_shows_cut(cut), seconds)
         return result
 
-    def status(self) -> PipelineStatus:
-        stream = self._stream
+    @property
+    def control(self) -> ControlState:
+        assert self._stream is not None
+        return self._stream.mirror.state
+
+    def status(self, outside: Problem | None = None) -> PipelineStatus:
+        """`outside` is a problem of another process, which may be the cause of the producer's."""
+        stream, control, problem = self._stream, self.control, outside or self.problem
         assert stream is not None
-        control = stream.mirror.state
-        oldest = next((at for cut, at in stream.unacked.copy() if not control.batch or cut > control.batch.cut), None)
+        oldest = next((at for _, at in stream.unacked.copy()), None)
         tables = sorted(control.tables.values(), key=lambda table: (table.schema, table.name))
         return PipelineStatus(
             name=self._settings.name,
@@ -144,14 +183,16 @@ class Producer:
             batch_lsn=format_lsn(control.batch.lsn) if control.batch else None,
             confirmed_lsn=format_lsn(stream.confirmed),
             lag_seconds=round(time.time() - oldest, 3) if oldest else 0,
-            error=self._problem,
-            tables=[self._table_status(table, control) for table in tables],
+            waiting=self.waiting,
+            error=str(problem) if problem else None,
+            problem=ProblemStatus.of(problem),
+            tables=[self.table_status(table, control) for table in tables],
         )
 
-    def _table_status(self, table: Table, control: ControlState) -> TableStatus:
+    def table_status(self, table: Table, control: ControlState) -> TableStatus:
         ack, position, lsn = control.acks.get(table.oid), control.positions[table.oid], applied_lsn(table, control)
         is_current = ack is not None and ack.generation == table.generation
-        copies = table.live_copies.values()
+        copies, problem = table.live_copies.values(), problem_of(table, control)
         rows, expected = sum(copy.rows for copy in copies), sum(copy.expected_rows for copy in copies)
         return TableStatus(
             schema=table.schema,
@@ -168,21 +209,10 @@ class Producer:
             copy_reason=table.reason,
             copying=CopyStatus(rows=rows, expected_rows=expected) if copies else None,
             waiting=table.waiting,
-            error=table.error or (ack.error if ack else None),
+            error=str(problem) if problem and problem.is_stopping else None,
+            problem=ProblemStatus.of(problem),
         )
 
 
 def _shows_cut(number: int) -> Callable[[ControlState], bool]:
     return lambda control: control.cut is not None and control.cut.number >= number
-
-
-def _explain(error: Exception) -> WalbrookError:
-    match error:
-        case WalbrookError():
-            return error
-        case KafkaException():
-            return UnreachableError(f"Kafka failed a request ({error.args[0].str()}): check the broker.")
-        case psycopg.errors.InsufficientPrivilege() | psycopg.errors.ConfigurationLimitExceeded():
-            return UsageError(f"PostgreSQL refuses ({first_line(error)}): `walbrook check` gives the remedy.")
-        case _:
-            return UnreachableError(f"PostgreSQL failed a request ({first_line(error)}): check the server.")

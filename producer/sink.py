@@ -3,12 +3,14 @@
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from producer.postgres import StoppingError
-from schemas.control_state import ControlState, dump_record
+from schemas.control import Cut
+from schemas.control_state import dump_record, record_checksum
 from schemas.events import MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, write_avro
 from schemas.kafka import REQUEST_SECONDS, client_config
 from schemas.names import control_topic
@@ -30,7 +32,7 @@ def into_pieces(value: bytes) -> list[bytes]:
 class Sink:
     """Sending blocks while Kafka is behind, which is what slows the readers down."""
 
-    def __init__(self, address: str, stop: threading.Event, *, reports_success: bool = False) -> None:
+    def __init__(self, address: str, patience: float, stop: threading.Event, *, reports_success: bool = False) -> None:
         self._stop = stop
         self._failure: KafkaError | None = None
         self._producer = Producer(
@@ -43,7 +45,7 @@ class Sink:
                 "batch.num.messages": 20_000,
                 "queue.buffering.max.messages": 100_000,
                 "queue.buffering.max.kbytes": 32 << 10,
-                "message.timeout.ms": 0,
+                "message.timeout.ms": int(1000 * patience),
                 "delivery.report.only.error": not reports_success,
                 "on_delivery": self._note_failure,
             }
@@ -107,6 +109,8 @@ class ControlWriter:
     def __init__(self, address: str, pipeline: str) -> None:
         self._topic = control_topic(pipeline)
         self._written: Mapping[str, Any] = {}
+        self._checksums: dict[str, int] = {}
+        self.end_offset = 0
         self._producer = Producer(
             client_config(address)
             # The record of a wide table is large, but the broker judges it compressed.
@@ -116,19 +120,26 @@ class ControlWriter:
         self._producer.init_transactions(REQUEST_SECONDS)
         self._producer.list_topics(self._topic, REQUEST_SECONDS)
 
-    def assume(self, state: ControlState) -> None:
+    def assume(self, keys: Iterable[str]) -> None:
         """Notes which records the topic holds already, so that those that go away are deleted."""
-        keys = (f"{kind}/{oid}" for oid in state.tables for kind in ("table", "position"))
-        self._written = dict.fromkeys((*keys, *state.private))
+        self._written = dict.fromkeys(keys)
 
-    def commit(self, records: Mapping[str, Any]) -> None:
+    def commit(self, records: Mapping[str, Any], cut: Cut) -> None:
         """Makes the topic hold exactly these records of the producer's, by writing what differs."""
         self._producer.begin_transaction()
         for key in self._written.keys() - records.keys():
+            self._checksums.pop(key, None)
             self._producer.produce(self._topic, None, key.encode(), 0)
-        for key in sorted(records, key="cut".__eq__):
-            before, record = self._written.get(key), records[key]
+        for key, record in records.items():
+            before = self._written.get(key)
             if before is not record and before != record:
-                self._producer.produce(self._topic, dump_record(record), key.encode(), 0)
+                stored = dump_record(record)
+                self._checksums[key] = record_checksum(key, stored)
+                self._producer.produce(self._topic, stored, key.encode(), 0)
+        stored = dump_record(replace(cut, checksum=sum(self._checksums.values())))
+        self._producer.produce(self._topic, stored, b"cut", 0, on_delivery=self._note_offset)
         self._producer.commit_transaction(REQUEST_SECONDS)
         self._written = records
+
+    def _note_offset(self, _: KafkaError | None, message: Message) -> None:
+        self.end_offset = max(self.end_offset, (message.offset() or 0) + 1)

@@ -121,6 +121,11 @@ class Publication:
     filtered: frozenset[int]
     schemas: dict[int, int]
 
+    @property
+    def needs_mending(self) -> bool:
+        """Someone has changed the options of Walbrook's own publication, which it then changes back."""
+        return self.is_ours and self.is_owned and not self.sends_everything
+
 
 @dataclass(frozen=True)
 class Listing:

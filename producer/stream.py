@@ -21,21 +21,26 @@ from producer.copy_rounds import CopyRounds
 from producer.encoding.kernel import Ints
 from producer.mirror import Mirror
 from producer.pgoutput import XID, Messages, Scanner
+from producer.pins import PinRequest, Pins
 from producer.postgres import connect
-from producer.progress import confirmable_lsn
+from producer.progress import confirmable_lsn, flowing_lsn
 from producer.publishing import Publisher
 from producer.registry import Registry
 from producer.replication import ReplicationStream
 from producer.router import Router
-from producer.setup import prepare
+from producer.setup import Setup
 from producer.sink import Sink
-from producer.topics import Topics
+from producer.slots import find_slot
+from producer.topics import Topics, has_shrunk, topic_changed
 from schemas.control import Cut
 from schemas.errors import UsageError
 from schemas.lsn import Lsn
+from schemas.names import control_topic, copy_topic
+from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
 _IDLE_CUT_SECONDS = 1.0
+_AUDIT_SECONDS = 5
 
 
 @dataclass
@@ -46,79 +51,88 @@ class Command:
     outcome: Future[tuple[Any, int]] = field(default_factory=Future)
 
 
+@dataclass
+class Desk:
+    """What the producer's epochs share with the threads that call on it."""
+
+    commands: queue.Queue[Command] = field(default_factory=queue.Queue)
+    pin_requests: queue.Queue[PinRequest] = field(default_factory=queue.Queue)
+    history_readers: set[object] = field(default_factory=set)
+    stop: threading.Event = field(default_factory=threading.Event)
+    has_slot: threading.Event = field(default_factory=threading.Event)
+
+
 class Stream:
     """One epoch of the producer. Any error ends it; the next one starts from what is stored."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        kafka: str,
-        commands: queue.Queue[Command],
-        stop: threading.Event,
-        has_slot: threading.Event,
-        stack: ExitStack,
-    ) -> None:
+    def __init__(self, settings: Settings, kafka: str, setup: Setup, desk: Desk, stack: ExitStack) -> None:
         self._settings = settings
-        self._commands = commands
-        self._stop = stop
+        self._desk = desk
         self._topics = Topics(kafka)
-        connection = stack.enter_context(closing(connect(settings.dsn)))
-        replication = stack.enter_context(closing(connect(settings.dsn, replication=True)))
-        start = prepare(settings, kafka, self._topics, connection, replication, stop)
-        has_slot.set()
+        connection = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
+        start = setup.prepare(self._topics, connection)
+        desk.has_slot.set()
+        settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._pipeline, self._writer = start.pipeline, start.writer
-        self._writer.assume(start.state)
         self.confirmed = start.confirmed
         self.mirror = stack.enter_context(closing(Mirror(kafka, settings.name)))
-        self._registry = Registry(settings, connection, self._topics, start.state, start.cut, stop)
-        self._sink = stack.enter_context(closing(Sink(kafka, stop)))
+        self._registry = Registry(settings, connection, self._topics, start.state, start.cut, desk.stop)
+        self._sink = stack.enter_context(closing(Sink(kafka, settings.stall_timeout, desk.stop)))
         self._router = Router(self._registry, self._sink, self._topics, self._pipeline.epochs[-1].number)
         self._router.layouts |= start.state.layouts
-        self._publisher = stack.enter_context(closing(Publisher(settings.dsn)))
+        self._publisher = stack.enter_context(closing(Publisher(settings)))
         self._copies = stack.enter_context(closing(CopyRounds(settings, kafka, self._topics, self.mirror.ack_of)))
+        self._pins = stack.enter_context(closing(Pins(desk.pin_requests, self._registry)))
         self._uncut_bytes = 0
-        self._cut_at = 0.0
+        self._cut_at = self._audited_at = time.monotonic()
         self._urgent_until: Lsn = 0
-        self.unacked: deque[tuple[int, float]] = deque(maxlen=100_000)  # cuts, with the time of their oldest commit
+        self.unacked: deque[tuple[Lsn, float]] = deque(maxlen=100_000)  # cuts, with the time of their oldest commit
 
         self._registry.refresh(np.empty(0, np.int64))
-        if start.gap:
-            for follower in self._registry.followers.values():
-                follower.renew(start.gap)
+        self._registry.mend_gaps(start.gap)
         # The epoch must be stored before any event carries its number.
-        self._cut(Scanner(start.cut.lsn).scan(bytearray(), []), start.cut.lsn)
-        self._replication = stack.enter_context(
-            closing(
-                ReplicationStream(replication, self._pipeline.slot, self._pipeline.publication, start.cut.lsn, stop)
-            )
-        )
+        self._cut(Scanner(start.cut.lsn).scan(bytearray(), []))
+        self._replication = stack.enter_context(closing(ReplicationStream(settings, start.cut.lsn, desk.stop)))
+        # The server would skip to the slot's position without a word.
+        if (slot := find_slot(connection, settings.slot_name)) and slot.confirmed > start.cut.lsn:
+            cause = f"Someone moved the slot {settings.slot_name}"
+            raise Problem(Code.STREAM_BROKEN, cause, "let nothing else read it; every table is copied again.").error()
 
     @property
     def cut_number(self) -> int:
         return self._registry.cut.number
 
+    @property
+    def has_advanced(self) -> bool:
+        return self._registry.cut.lsn > self._pipeline.epochs[-1].start
+
     def run(self) -> None:
         interval, turn_at = self._settings.cut_interval, time.monotonic()
-        while not self._stop.is_set():
+        while not self._desk.stop.is_set():
             messages = self._replication.read(turn_at)
             self._uncut_bytes += len(messages.text)
             is_time = time.monotonic() >= turn_at
             if is_time:
                 turn_at = time.monotonic() + interval
-            lsn = messages.position
-            if lsn is not None and (
+            if pinned := self._pins.inspect(messages):
+                self._cut(pinned)
+            elif messages.position is not None and (
                 self._uncut_bytes >= self._settings.cut_size or (is_time and self._has_news(messages))
             ):
-                self._cut(messages, lsn)
+                self._cut(messages)
             else:
                 self._registry.cover(_xids(messages))
                 self._router.send(messages, messages.rows)
+            self._pins.advance(self.mirror.state)
             if is_time:
                 self._confirm()
+                self._audit()
 
     def _has_news(self, messages: Messages) -> bool:
         registry = self._registry
-        if len(messages.rows) or self._router.oldest_commit or not self._commands.empty():
+        if len(messages.rows) or self._router.oldest_commit or not self._desk.commands.empty():
+            return True
+        if self._pins.is_cut_due(self.mirror.state) or registry.cut.keeps_history != bool(self._desk.history_readers):
             return True
         if any(each.is_busy(self.mirror.ack_of(oid)) for oid, each in registry.followers.items()):
             return True
@@ -127,7 +141,8 @@ class Stream:
         has_chores = bool(registry.changes) or registry.is_recheck_due or self._copies.is_trim_due
         return has_chores or messages.position != registry.cut.lsn
 
-    def _cut(self, messages: Messages, lsn: Lsn) -> None:
+    def _cut(self, messages: Messages) -> None:
+        assert messages.position is not None
         registry = self._registry
         ended = [(follower, job) for follower in registry.followers.values() for job in follower.ended_jobs()]
         results = self._run_commands()
@@ -136,10 +151,10 @@ class Stream:
             self._router.send(messages, messages.rows[: messages.complete])
             for follower, job in ended:
                 follower.take_result(job)
-            self._store(lsn)
+            self._store(messages.position)
         except BaseException:
             for command, _ in results:
-                self._commands.put(command)
+                self._desk.commands.put(command)
             raise
         for command, result in results:
             command.outcome.set_result((result, registry.cut.number))
@@ -150,14 +165,14 @@ class Stream:
 
     def _run_commands(self) -> list[tuple[Command, Any]]:
         results = []
-        while not self._commands.empty():
-            command = self._commands.get()
+        while not self._desk.commands.empty():
+            command = self._desk.commands.get()
             try:
                 results.append((command, command.action(self._registry)))
             except UsageError as error:
                 command.outcome.set_exception(error)
             except BaseException:
-                self._commands.put(command)
+                self._desk.commands.put(command)
                 raise
         if results:
             self._urgent_until = self._registry.barrier()
@@ -175,22 +190,40 @@ class Stream:
         self._sink.flush()
         offsets = self._topics.end_offsets([each.table.topic for each in followers.values() if each.tally.events])
         for follower in followers.values():
-            follower.seal(lsn, offsets.get(follower.table.topic))
+            if ends := offsets.get(follower.table.topic):
+                before = follower.position.offsets
+                if has_shrunk(before, ends) or sum(ends) - sum(before) < follower.tally.events:
+                    raise topic_changed(follower.table.topic)
+            follower.seal(lsn, ends)
 
-        cut = Cut(registry.next_cut, lsn)
+        cut = Cut(registry.next_cut, lsn, self._router.last_commit, keeps_history=bool(self._desk.history_readers))
         layouts = {f"layout/{header}": layout for header, layout in self._router.layouts.items()}
-        self._writer.commit({"pipeline": self._pipeline, **registry.records(), **layouts, "cut": cut})
+        pins = self._pins.records(cut, self.mirror.state)
+        self._writer.commit({"pipeline": self._pipeline, **registry.records(), **layouts, **pins}, cut)
         registry.cut = cut
         if offsets and self._router.oldest_commit:
-            self.unacked.append((cut.number, self._router.oldest_commit))
+            self.unacked.append((lsn, self._router.oldest_commit))
         self._router.oldest_commit = None
+
+    def _audit(self) -> None:
+        """Without events to send, nothing else would notice a change to a topic."""
+        if time.monotonic() < self._audited_at + _AUDIT_SECONDS:
+            return
+        name, batch = self._settings.name, self.mirror.state.batch
+        if not self.mirror.is_whole or (batch and batch.is_damaged and batch.cut >= self._pipeline.epochs[-1].number):
+            raise topic_changed(control_topic(name))
+        ends = {each.table.topic: each.position.offsets for each in self._registry.followers.values()}
+        self._topics.audit(ends | {control_topic(name): (self._writer.end_offset,), copy_topic(name): ()})
+        self._audited_at = time.monotonic()
 
     def _confirm(self) -> None:
         control = self.mirror.state
-        while self.unacked and control.batch and self.unacked[0][0] <= control.batch.cut:
+        applied = min(flowing_lsn(control), control.batch.lsn) if control.batch else 0
+        while self.unacked and self.unacked[0][0] <= applied:
             self.unacked.popleft()
         lsn = confirmable_lsn(control, self._settings.max_held_wal)
-        if lsn > self.confirmed:
+        # The mirror may still show cuts that Kafka has since lost.
+        if self.confirmed < lsn <= self._registry.cut.lsn:
             self._replication.confirm(lsn)
             self.confirmed = lsn
 

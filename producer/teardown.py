@@ -8,7 +8,8 @@ from functools import partial
 from producer.catalog import Catalog
 from producer.postgres import connect
 from producer.selection import Selection
-from producer.setup import find_slot, identify, idle_slot, stored_state
+from producer.setup import identify, stored_state
+from producer.slots import find_slot, idle_slot
 from producer.topics import Topics
 from producer.vetting import statement
 from schemas.control_state import ControlState

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from producer.source import Heap, Publication, SourceTable
+from schemas.problems import Code, Problem
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,14 @@ class Access:
 class Refusal:
     cause: str
     fix: str | None = None  # SQL
+    advice: str = ""  # where no SQL helps
     sets_identity: bool = False
     only_for_copy: bool = False  # the stream itself is not affected
+    is_passing: bool = False  # Walbrook sets this right by itself
 
-    def __str__(self) -> str:
-        return f"{self.cause}: run {self.fix};" if self.fix else f"{self.cause}."
+    @property
+    def problem(self) -> Problem:
+        return Problem(Code.TABLE_UNFIT, self.cause, f"run {self.fix};" if self.fix else self.advice)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ def _key_names(heap: Heap) -> frozenset[str]:
 def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
     name, table, publication = heap.name, heap.name.identifier, access.publication
     if heap.kind == "f":
-        return Refusal(f"{name} is a foreign table, which has no WAL: detach it, or remove its root from the pipeline")
+        return Refusal(
+            f"{name} is a foreign table, which has no WAL", advice="detach it, or remove its root from the pipeline."
+        )
     if not heap.logged:
         return Refusal(
             f"{name} is unlogged, so its changes are in no WAL", statement("ALTER TABLE {} SET LOGGED", table)
@@ -73,16 +79,18 @@ def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
     if heap.identity == "f" and unsent and access.server_version >= 180000:
         return Refusal(
             f"Under REPLICA IDENTITY FULL, publishing {name} without its generated column {unsent[0]} would make "
-            "its updates fail: give the table a primary key and REPLICA IDENTITY DEFAULT"
+            "its updates fail",
+            advice="give the table a primary key and REPLICA IDENTITY DEFAULT.",
         )
     if publication and not publication.sends_everything:
-        return Refusal(*incomplete_publication(publication))
+        return Refusal(*incomplete_publication(publication), is_passing=publication.needs_mending)
     if publication and heap.is_filtered:
         return Refusal(
             f"The publication sends only some rows or columns of {name}",
             statement(
                 "ALTER PUBLICATION {0} DROP TABLE {1}; ALTER PUBLICATION {0} ADD TABLE {1}", publication.name, table
             ),
+            is_passing=publication.is_ours and publication.is_owned and heap.is_owned,
         )
     if not heap.membership and publication and not publication.is_owned:
         return Refusal(

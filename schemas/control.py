@@ -5,25 +5,41 @@ from enum import StrEnum
 
 from schemas.columns import Shape
 from schemas.lsn import Lsn
+from schemas.problems import Problem
 
 
 @dataclass(frozen=True)
 class Epoch:
     """One life of the producer. Its events count from `start` up to the start of the next."""
 
-    number: int
+    number: int  # that of its first cut. It comes from the clock, so none is used twice even if Kafka loses cuts
     start: Lsn
+    follows: int | None = None  # the last cut that it found
+
+
+@dataclass(frozen=True)
+class Server:
+    """These stay the same for as long as the source cannot have been restored."""
+
+    database_oid: int
+    timeline: int
+    started_at: str
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    id: str  # new each time a pipeline is made, since cut numbers then start again
+    id: str  # new each time a pipeline is made; a lake table with another id is copied again
     name: str
     system_identifier: str
     database: str
     slot: str
     publication: str
     epochs: tuple[Epoch, ...] = ()
+    server: Server | None = None
+
+    def has_lost(self, cut: int) -> bool:
+        """Whether Kafka lost this cut, so that the pipeline went on from an earlier one."""
+        return any(epoch.follows is not None and epoch.follows < cut < epoch.number for epoch in self.epochs)
 
     @property
     def owner(self) -> str:
@@ -33,10 +49,14 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Cut:
-    """Kafka holds every change that committed before `lsn`. Its predecessor is `number - 1`."""
+    """Kafka holds every change that committed before `lsn`."""
 
     number: int
     lsn: Lsn
+    # LSN, xid and time of the last transaction with changes. With xid 0, there was none since that LSN.
+    last_commit: tuple[Lsn, int, int] | None = None
+    checksum: int | None = None  # of all the producer's other records
+    keeps_history: bool = False  # someone is reading old versions of the lake
 
 
 class Trait(StrEnum):
@@ -76,8 +96,17 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Range:
+    """Some rows of a heap, by page number or by the texts of key values. The empty key is before all others."""
+
+    heap: int
+    low: int | tuple[str, ...]
+    high: int | tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Copy:
-    """Some parts of a table under one snapshot. Its messages carry its id as their key."""
+    """The rows of some parts of a table. Each attempt reads, under a snapshot of its own, what is still unread."""
 
     shape: Shape
     first_offset: int
@@ -88,6 +117,13 @@ class Copy:
     rescued: int = 0
     largest_message: int = 0
     done: bool = False
+    attempts: dict[str, int] = field(default_factory=dict)  # by their messages' key, the offset up to which they count
+    points: tuple[Lsn, Lsn] | None = None  # of the first snapshot and the last
+    unread: tuple[Range, ...] | None = None  # None if it cannot be resumed
+
+    @property
+    def was_resumed(self) -> bool:
+        return self.points is not None and self.points[0] != self.points[1]
 
 
 @dataclass(frozen=True)
@@ -105,8 +141,16 @@ class Table:
     live_copies: dict[str, Copy] = field(default_factory=dict)  # until the lake has them
     copies: int = 0
     paused: bool = False
-    error: str | None = None
+    problem: Problem | None = None
     waiting: str | None = None  # a delay that ends by itself
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Asks for a version of the lake table at exactly this position. The lake goes no further while it stands."""
+
+    table: Table
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -131,7 +175,7 @@ class Ack:
     version: int | None = None
     rows: int | None = None
     staged: dict[str, Staged] = field(default_factory=dict)
-    error: str | None = None
+    problem: Problem | None = None
     broken_generation: int | None = None  # asks the producer to replace this generation
     broken_because: str | None = None
 
@@ -143,3 +187,4 @@ class Batch:
     cut: int
     lsn: Lsn
     behind: frozenset[int]
+    is_damaged: bool = False  # the control topic does not match its checksum, so nothing was applied

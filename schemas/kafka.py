@@ -7,8 +7,8 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from confluent_kafka.admin import AdminClient
 
 from schemas.control_state import ControlState
-from schemas.errors import UnreachableError
 from schemas.names import control_topic
+from schemas.problems import Code, Problem
 
 REQUEST_SECONDS = 30
 
@@ -28,7 +28,8 @@ def list_topics(address: str, seconds: float = 5) -> set[str]:
     try:
         return set(AdminClient(client_config(address)).list_topics(timeout=seconds).topics)
     except KafkaException:
-        raise UnreachableError(f"Kafka does not answer at {address}: start it, or correct --kafka.") from None
+        cause = f"Kafka does not answer at {address}"
+        raise Problem(Code.KAFKA_UNREACHABLE, cause, "start it, or correct --kafka.").error() from None
 
 
 def new_consumer(address: str, pipeline: str) -> Consumer:
@@ -74,7 +75,8 @@ class ControlReader:
         _, end = self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)
         while self._reached < end:
             if not self.poll(REQUEST_SECONDS):
-                raise UnreachableError(f"Kafka at {self._address} does not serve {self._topic}: check the broker.")
+                cause = f"Kafka at {self._address} does not serve {self._topic}"
+                raise Problem(Code.KAFKA_UNREACHABLE, cause, "check the broker.").error()
         return self.state.frozen()
 
     def close(self) -> None:

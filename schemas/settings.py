@@ -94,11 +94,22 @@ class Settings(BaseModel):
     slot: SlotName | None = Field(None, description="The replication slot. Default: the pipeline's name.")
     set_replica_identity: bool = Field(False, description="Run the ALTER TABLE that a table with no usable key needs.")
     copy_connections: int = Field(4, ge=1, le=64, description="Connections that read one snapshot side by side.")
+    max_copy_rate: Annotated[ByteSize, Field(ge=10**4)] | None = Field(
+        None, description="The most that all copies together read in a second, such as 20MB. Default: no limit."
+    )
     max_automatic_copy: ByteSize = Field(
         ByteSize(50 * 10**9), description="A larger table that needs a new copy waits for `tables resync`."
     )
-    max_held_wal: ByteSize = Field(
-        ByteSize(10**9), description="With more WAL than this waiting for the lake, the slot moves up to Kafka."
+    max_held_wal: ByteSize = Field(ByteSize(10**9), description="The most WAL that a slow lake may make the slot hold.")
+    max_topic_size: Annotated[ByteSize, Field(ge=10**6)] = Field(
+        ByteSize(10 * 10**9), description="Kafka drops the oldest events of a new table topic's partition past this."
+    )
+    lake_history: float = Field(1, ge=0.001, le=10**6, description="Hours for which old lake versions stay readable.")
+    stall_timeout: float = Field(
+        30, ge=2, le=3600, description="Seconds without an answer after which a connection is given up and made again."
+    )
+    accept_restored: Annotated[str, _like(r"[0-9A-F]+/[0-9A-F]+", "give the position that the error names")] | None = (
+        Field(None, description="Go on from a restored database, by copying all again. The error gives the value.")
     )
     cut_interval: float = Field(0.2, ge=0.01, le=60, description="Seconds between cuts while changes flow.")
     cut_size: ByteSize = Field(ByteSize(32 * 10**6), description="This much from the stream ends a cut sooner.")

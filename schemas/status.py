@@ -1,11 +1,13 @@
 """What `walbrook status --json` prints."""
 
+from datetime import UTC, datetime
 from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
 from schemas.lsn import Lsn, parse_lsn
 from schemas.names import display_name
+from schemas.problems import Code, ErrorClass, Problem
 
 
 class TableState(StrEnum):
@@ -15,6 +17,24 @@ class TableState(StrEnum):
     STREAMING = "STREAMING"
     PAUSED = "PAUSED"
     ERRORED = "ERRORED"
+
+
+class ProblemStatus(BaseModel):
+    model_config = {"serialize_by_alias": True, "validate_by_name": True}
+
+    code: Code
+    error_class: ErrorClass = Field(alias="class")
+    cause: str
+    remedy: str
+    failures: int
+    next_retry: datetime | None
+
+    @classmethod
+    def of(cls, problem: Problem | None) -> "ProblemStatus | None":
+        if problem is None:
+            return None
+        next_retry = datetime.fromtimestamp(problem.retry_at, UTC) if problem.retry_at else None
+        return cls.model_validate(vars(problem) | {"class": problem.code.error_class, "next_retry": next_retry})
 
 
 class CopyStatus(BaseModel):
@@ -40,6 +60,7 @@ class TableStatus(BaseModel):
     copying: CopyStatus | None
     waiting: str | None
     error: str | None
+    problem: ProblemStatus | None
 
     def __str__(self) -> str:
         return display_name(self.schema_name, self.table)
@@ -57,7 +78,9 @@ class PipelineStatus(BaseModel):
     batch_lsn: str | None  # the apply job has seen all before it
     confirmed_lsn: str | None
     lag_seconds: float
+    waiting: str | None
     error: str | None
+    problem: ProblemStatus | None
     tables: list[TableStatus]
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from pyspark.sql import DataFrame
+
 from schemas.columns import Shape
 from schemas.control import Table, Trait
 from schemas.control_state import ControlState
@@ -20,7 +22,9 @@ _GAP = "Kafka no longer has all of its events"
 
 def apply_table(lake: LakeTable, reader: KafkaReader, control: ControlState, table: Table) -> None:
     progress = lake.progress_of(table)
-    span = Span(table, progress.position if progress else table.start, control.positions[table.oid])
+    start = progress.position if progress else table.start
+    resumed = (copy.points[1] for copy in table.live_copies.values() if copy.points and copy.was_resumed)
+    span = Span(table, start, control.positions[table.oid], max(resumed, default=0))
     if span.count < 0:
         raise BrokenGenerationError(_GAP)
     files = _starting_files(lake, reader, span, progress)
@@ -76,6 +80,7 @@ def _with_events(
         stored = lake.delta.read(touched, shape, shape) if touched else None
         rows = folded.where("adds")
         if summary.unchanged and shape.key:
+            _require_traceable(folded, span)
             older = stored and replaced_rows(stored, folded, shape, summary, *row_columns(shape))
             rows = rows_to_add(folded, older, shape, summary.unchanged, breaker)
         added = lake.delta.write(breaker(rows), shape) if summary.adds else []
@@ -89,6 +94,13 @@ def _with_events(
 
 def _is_inside(span: Span) -> str:
     return f"lsn >= {span.start.lsn} and lsn < {span.end.lsn}"
+
+
+def _require_traceable(folded: DataFrame, span: Span) -> None:
+    """A row that changed its key between two snapshots may be in neither, and only they have its large values."""
+    moves = f"live and op = 'update' and has_old and size(unchanged) > 0 and lsn < {span.overlaps_until}L"
+    if span.overlaps_until > span.start.lsn and not folded.where(moves).isEmpty():
+        raise BrokenGenerationError("a row with a large value changed its key while its copy was interrupted")
 
 
 def _require_complete(summary: Summary, span: Span) -> None:

@@ -30,4 +30,4 @@ def compact(lake: LakeTable) -> None:
     if shape and (files := worth_merging(delta.files)):
         tasks = math.ceil(sum(file.size for file in files) / (4 * _LARGE_BYTES))
         merged = delta.write(delta.read(files, shape, shape).coalesce(tasks), shape)
-        delta.commit_compaction([*set(delta.files).difference(files), *merged])
+        lake.commit_same_rows([*set(delta.files).difference(files), *merged])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from schemas.columns import Kind, Shape
 from schemas.names import PARTITION_COLUMN
@@ -23,6 +24,14 @@ class DataFile:
     @cached_property
     def _stats(self) -> dict[str, Any]:
         return dict(json.loads(self._add.get("stats") or "{}"))
+
+    @property
+    def path(self) -> str:
+        return unquote(self._add["path"])
+
+    @property
+    def has_vector_file(self) -> bool:
+        return bool(self._add.get("deletionVector", {}).get("storageType", "i") != "i")
 
     @property
     def name(self) -> str:

@@ -20,9 +20,11 @@ from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile
 from spark_apply.lake_schema import delta_schema, from_lake, partition_columns, to_lake
 from spark_apply.rows import text
+from spark_apply.table_folder import TableFolder, sync
 
 _DOMAIN = "walbrook"
-_OWNER, _SHAPE = "walbrook.owner", "walbrook.shape"
+_OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history"
+_RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
 _PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
 _PROPERTIES_OF_NEW_TABLES = {"delta.checkpointInterval": "50"}
 
@@ -36,7 +38,10 @@ class _Jvm:
         self.session = spark._jsparkSession
         self.none, self.some = jvm.scala.Option.empty(), jvm.scala.Option.apply
         self.to_seq, self.to_java = jvm.PythonUtils.toSeq, jvm.scala.jdk.javaapi.CollectionConverters.asJava
-        self.log_for = delta.DeltaLog.forTable
+        self.path = jvm.org.apache.hadoop.fs.Path
+        self.logs = delta.DeltaLog
+        self.table_at = jvm.io.delta.tables.DeltaTable.forPath
+        self.by_minute = delta.TruncationGranularity.MINUTE()
         self.action = delta.actions.Action.fromJson
         self.snapshot_of = delta.DummySnapshot
         self.build_vectors = delta.commands.DeletionVectorBitmapGenerator.buildDeletionVectors
@@ -51,29 +56,56 @@ _jvm_of = cache(_Jvm)
 class DeltaTable:
     """The table as of one version. After an outside commit or a failure, make a new one."""
 
-    def __init__(self, spark: SparkSession, path: Path, owner: str) -> None:
+    def __init__(self, spark: SparkSession, folder: TableFolder, owner: str, history_hours: float) -> None:
         self._spark = spark
-        self._jvm = _jvm_of(spark)
+        self._jvm = jvm = _jvm_of(spark)
+        self._folder = folder
         self._new_owner = owner
-        self._log = self._jvm.log_for(self._jvm.session, str(path))
-        self._snapshot = self._latest()
+        self._history = f"interval {round(3600 * history_hours)} seconds"
+        self._path = jvm.path("file", None, str(folder.path))
+        jvm.logs.invalidateCache(jvm.session, self._path)
+        self._log = jvm.logs.forTable(jvm.session, self._path)
+        self._snapshot = self._log.update(False, jvm.none, jvm.none)
         self._actions: dict[DataFile, Any] = {}
         self._readers: dict[Shape, Any] = {}
         self.version = int(self._snapshot.version())
-        self._metadata = json.loads(self._snapshot.metadata().json())["metaData"] if self.exists else {}
-        properties = self._metadata.get("configuration", {})
-        self.owner: str | None = properties.get(_OWNER)
-        self.shape = load_record(Shape, properties[_SHAPE]) if _SHAPE in properties else None
+        self._read_metadata()
+        self._make_durable()  # its writer may have been killed before it could
+
+    def _read_metadata(self) -> None:
+        metadata = self._snapshot.metadata()
+        self._metadata = json.loads(metadata.json())["metaData"] if self.exists else {}
+        self._properties: dict[str, str] = self._metadata.get("configuration", {})
+        self.owner = self._properties.get(_OWNER)
+        self.shape = load_record(Shape, self._properties[_SHAPE]) if _SHAPE in self._properties else None
+        self.history_seconds: float = self._jvm.logs.tombstoneRetentionMillis(metadata) / 1000
+
+    def _make_durable(self) -> None:
+        self._stamps = self._newest_stamps()
+        self.committed_at = self._stamps[-1][1] / 1e9 if self._stamps[-1] else 0
+        if self.exists:
+            self._folder.sync_version(self.version)
 
     @property
     def exists(self) -> bool:
         return self.version >= 0
 
     def is_current(self) -> bool:
-        return bool(self._latest().version() == self.version)
+        """A local disk keeps nobody from replacing our commit, or from deleting the log while we add to it."""
+        is_intact = self._newest_stamps() == self._stamps and bool(self._stamps[-1]) == self.exists
+        return is_intact and not self._folder.stamp(self.version + 1)
 
-    def _latest(self) -> Any:
-        return self._log.update(False, self._jvm.none, self._jvm.none)
+    def _newest_stamps(self) -> list[tuple[int, int] | None]:
+        return [self._folder.stamp(version) for version in (self.version - 1, self.version)]
+
+    def has_all(self, files: Collection[DataFile]) -> bool:
+        return all(path.exists() for file in files for path in self._paths_of(file))
+
+    def _paths_of(self, file: DataFile) -> list[Path]:
+        paths = [self._folder.path / file.path]
+        if file.has_vector_file:
+            paths.append(Path(self._action(file).deletionVector().absolutePath(self._path).toUri().getPath()))
+        return paths
 
     def stored_progress(self) -> str | None:
         domains = self._jvm.to_java(self._snapshot.domainMetadata()) if self.exists else ()
@@ -97,7 +129,10 @@ class DeltaTable:
 
     def write(self, rows: DataFrame, shape: Shape) -> list[DataFile]:
         written = self._transaction(shape).writeFiles(rows.selectExpr(*to_lake(shape))._jdf)
-        return [file for file in self._adopt(self._jvm.to_java(written)) if file.rows]
+        files = [file for file in self._adopt(self._jvm.to_java(written)) if file.rows]
+        paths = [self._folder.path / file.path for file in files]
+        sync({*paths, *(path.parent for path in paths)})
+        return files
 
     def without(self, files: Sequence[DataFile], rows: DataFrame) -> list[DataFile]:
         """The same files less `rows`, which were read from them."""
@@ -114,34 +149,46 @@ class DeltaTable:
             (remaining[name],) = self._adopt(
                 [self._action(remaining[name]).removeRows(result.deletionVector(), True, True)._1()]
             )
-        return [file for file in remaining.values() if file.rows]
+        left = [file for file in remaining.values() if file.rows]
+        sync({path for file in set(left).difference(files) for path in self._paths_of(file)[1:]})
+        return left
 
     def commit(self, shape: Shape, files: Collection[DataFile], app: str, cut: int, progress: str, note: str) -> None:
-        """Fails if another writer has committed under `app` since this version."""
-        jvm, txn = self._jvm, self._transaction(shape)
-        txn.txnVersion(app)
-        marks = [
-            {"txn": {"appId": app, "version": cut}},
-            {"domainMetadata": {"domain": _DOMAIN, "configuration": progress, "removed": False}},
-        ]
-        actions = [*self._difference(files, changes_data=True), *(jvm.action(json.dumps(mark)) for mark in marks)]
-        self._commit(txn, actions, jvm.update(jvm.update_mode, app, cut, jvm.some(note)), files)
-        if shape != self.shape:
-            self._metadata = json.loads(self._snapshot.metadata().json())["metaData"]
-            self.owner, self.shape = self._new_owner, shape
+        jvm = self._jvm
+        mark = jvm.action(json.dumps({"txn": {"appId": app, "version": cut}}))
+        actions = [*self._difference(files, changes_data=True), mark]
+        self._commit(shape, actions, progress, jvm.update(jvm.update_mode, app, cut, jvm.some(note)), files)
 
-    def commit_compaction(self, files: Collection[DataFile]) -> None:
+    def commit_compaction(self, files: Collection[DataFile], progress: str) -> None:
         assert self.shape is not None
         jvm = self._jvm
         operation = jvm.optimize(jvm.to_seq([]), jvm.to_seq([]), True, jvm.none, False)
-        self._commit(self._transaction(self.shape), self._difference(files, changes_data=False), operation, files)
+        self._commit(self.shape, self._difference(files, changes_data=False), progress, operation, files)
 
-    def _commit(self, txn: Any, actions: list[Any], operation: Any, files: Collection[DataFile]) -> None:
-        version = txn.commit(self._jvm.to_seq(actions), operation)
-        if version != self.version + 1:
+    def _commit(
+        self, shape: Shape, actions: list[Any], progress: str, operation: Any, files: Collection[DataFile]
+    ) -> None:
+        """Makes the next version or fails: the session allows no second attempt on top of someone else's commit."""
+        mark = {"domainMetadata": {"domain": _DOMAIN, "configuration": progress, "removed": False}}
+        txn, changes_metadata = self._transaction(shape), bool(self._new_properties(shape))
+        if not self.is_current():
             raise OutsideCommitError
-        self.version, self._snapshot, self.files = version, self._log.unsafeVolatileSnapshot(), list(files)
+        version = txn.commit(self._jvm.to_seq([*actions, self._jvm.action(json.dumps(mark))]), operation)
+        self._snapshot = self._log.unsafeVolatileSnapshot()
+        if not version == self._snapshot.version() == self.version + 1:
+            raise OutsideCommitError
+        self.version, self.files = version, list(files)
+        self._make_durable()
         self._actions = {file: self._actions[file] for file in files if file in self._actions}
+        if changes_metadata:
+            self._read_metadata()
+
+    def vacuum(self) -> None:
+        """Deletes the files and commits that only versions older than the table's history need."""
+        jvm = self._jvm
+        jvm.table_at(jvm.session, self._path.toString()).vacuum()
+        # Delta's own clean-up goes by whole days.
+        self._log.cleanUpExpiredLogs(self._snapshot, jvm.none, jvm.none, jvm.by_minute)
 
     def _difference(self, files: Collection[DataFile], *, changes_data: bool) -> list[Any]:
         before, now = set(self.files), int(time.time() * 1000)
@@ -149,19 +196,28 @@ class DeltaTable:
         added = [self._jvm.action(file.as_added(changes_data)) for file in files if file not in before]
         return [*removed, *added]
 
-    def _transaction(self, shape: Shape) -> Any:
-        txn = self._log.startTransaction(self._jvm.none, self._jvm.some(self._snapshot))
+    def _new_properties(self, shape: Shape) -> dict[str, str]:
+        new: dict[str, str] = {}
         if shape != self.shape:
-            new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
-            metadata: dict[str, Any] = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
-            ours = {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
+            new |= _PROPERTIES | {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
             if any(column.type.kind is Kind.TIMESTAMP_NTZ for column in shape.columns):
                 # Delta switches this on by itself only for a new table.
-                ours["delta.feature.timestampNtz"] = "supported"
+                new["delta.feature.timestampNtz"] = "supported"
+        # A retention that a user has set on the table stands.
+        ours = self._properties.get(_HISTORY)
+        if ours != self._history and all(self._properties.get(name) == ours for name in _RETENTIONS):
+            new |= dict.fromkeys((_HISTORY, *_RETENTIONS), self._history)
+        return new
+
+    def _transaction(self, shape: Shape) -> Any:
+        txn = self._log.startTransaction(self._jvm.none, self._jvm.some(self._snapshot))
+        if properties := self._new_properties(shape):
+            new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
+            metadata: dict[str, Any] = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
             metadata = metadata | {
                 "schemaString": json.dumps(delta_schema(shape)),
                 "partitionColumns": partition_columns(shape),
-                "configuration": {**metadata["configuration"], **_PROPERTIES, **ours},
+                "configuration": metadata["configuration"] | properties,
             }
             txn.updateMetadata(self._jvm.action(json.dumps({"metaData": metadata})), False)
         return txn
@@ -181,4 +237,4 @@ class DeltaTable:
 
 
 class OutsideCommitError(Exception):
-    """Someone else committed just before we did, so the table must be opened again."""
+    """Someone else has committed too, so the table must be opened again."""

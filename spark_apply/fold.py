@@ -49,8 +49,9 @@ def fold(events: DataFrame, span: Span) -> DataFrame:
     if shape.key:
         history = f"over ({same_row} order by lsn, ordinal, removes desc)"
         adds = f"not removes and lead(lsn) {history} is null"
-        # A key that starts with an insert, or with a row moving in, is not in the lake.
-        takes = f"int(lag(lsn) {history} is null and (removes or op = 'update' and not has_old))"
+        # A key that starts with an insert, or with a row moving in, is not in the lake, unless a later snapshot saw it.
+        may_be_there = f"removes or op = 'update' and not has_old or lsn < {span.overlaps_until}L"
+        takes = f"int(lag(lsn) {history} is null and ({may_be_there}))"
     else:
         ordered = f"{same_row} order by removes"
         net = f"sum(if(removes, -1, 1)) over ({ordered} rows between unbounded preceding and unbounded following)"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from confluent_kafka import KafkaException
 from filelock import FileLock, Timeout
 from pyspark.errors import StreamingQueryException
 from pyspark.sql import DataFrame, SparkSession
@@ -19,7 +20,7 @@ from schemas.kafka import list_topics
 from schemas.names import control_topic
 from schemas.settings import SIMPLE_SETTINGS, Settings, load_settings
 from spark_apply.reading import KafkaReader
-from spark_apply.scheduler import Scheduler
+from spark_apply.scheduler import MissedRecordsError, Scheduler
 from spark_apply.session import start_session
 
 log = logging.getLogger("spark_apply.job")
@@ -82,8 +83,9 @@ def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -
                 time.sleep(_TICK_SECONDS)
                 scheduler.advance()  # retries need no new record
             query.awaitTermination()
-        except StreamingQueryException as error:
+        except (StreamingQueryException, KafkaException, MissedRecordsError) as error:
             log.warning("Following the control topic failed, and starts over: %s", error)
+            query.stop()
 
 
 def _exit_at_once(*_: object) -> None:
@@ -94,7 +96,7 @@ def _exit_at_once(*_: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Applies a Walbrook pipeline's events to Delta tables.")
     parser.add_argument("--config", type=Path, help="A TOML file of settings.")
-    for name in ("kafka", "lake", "name", "apply_threads"):
+    for name in ("kafka", "lake", "name", "apply_threads", "lake_history"):
         parser.add_argument(f"--{name.replace('_', '-')}", help=SIMPLE_SETTINGS[name].description)
     flags = vars(parser.parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

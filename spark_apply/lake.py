@@ -1,6 +1,7 @@
 """A lake table and the progress that it records. Delta is the truth about what has been applied."""
 
 import json
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,16 +10,11 @@ from pyspark.sql import SparkSession
 
 from schemas.control import Pipeline, Position, Table
 from schemas.control_state import dump_record, load_record
-from schemas.errors import WalbrookError
 from schemas.lsn import format_lsn
+from schemas.problems import Code, Problem
 from spark_apply.data_files import DataFile, count_rows
 from spark_apply.delta_table import DeltaTable
-
-WORK_FOLDER = "_walbrook"
-
-
-class ForeignTableError(WalbrookError):
-    pass
+from spark_apply.table_folder import TableFolder
 
 
 class BrokenGenerationError(Exception):
@@ -36,49 +32,83 @@ class Progress:
 
 
 class LakeTable:
-    def __init__(self, spark: SparkSession, path: Path, pipeline: Pipeline) -> None:
-        self.path = path
-        self._pipeline = pipeline
-        self.delta = DeltaTable(spark, path, pipeline.owner)
-        self._require_ours()
+    def __init__(
+        self, spark: SparkSession, path: Path, pipeline: Pipeline, history_hours: float, *, was_ours: bool
+    ) -> None:
+        self.pipeline = pipeline
+        self.folder = TableFolder(path)
+        # Whoever deletes a table while it is written leaves the newest files behind.
+        is_ours = self.folder.work.exists() or (was_ours and self.folder.has_only_table_files)
+        if is_ours:
+            self.folder.mend_log()
+        self.delta = DeltaTable(spark, self.folder, pipeline.owner, history_hours)
+        self._require_ours(is_marked=is_ours)
+        self.folder.claim()
         stored = self.delta.stored_progress()
         self._progress = load_record(Progress, stored) if stored else None
         since = range(self._progress.version + 1, self.delta.version + 1) if self._progress else ()
-        self._was_changed = any(self._changes_data(version) for version in since)
+        self._damage = "someone else changed the lake table" if any(map(self.folder.changes_data, since)) else None
+        self._vacuumed = self.folder.work / "vacuumed"
+        if not self._vacuumed.exists():
+            self._vacuumed.touch()
+        self._vacuumed_at = self._vacuumed.stat().st_mtime
 
-    def _require_ours(self) -> None:
-        remedy = "move it away, or give another --lake."
-        if self.delta.exists and self.delta.owner != self._pipeline.owner:
+    def _require_ours(self, *, is_marked: bool) -> None:
+        path, cause = self.folder.path, None
+        if self.delta.exists and self.delta.owner != self.pipeline.owner:
             maker = f"the pipeline {self.delta.owner}" if self.delta.owner else "another program"
-            raise ForeignTableError(f"{self.path} is a Delta table of {maker}, so it is left alone: {remedy}")
-        if not self.delta.exists and not (self.path / WORK_FOLDER).exists() and any(self.path.glob("*")):
-            raise ForeignTableError(f"{self.path} holds files that are not Walbrook's, so it is left alone: {remedy}")
-        (self.path / WORK_FOLDER).mkdir(parents=True, exist_ok=True)
+            cause = f"{path} is a Delta table of {maker}"
+        elif not self.delta.exists and not is_marked and any(path.glob("*")):
+            cause = f"{path} holds files that are not Walbrook's"
+        if cause:
+            remedy = "move it away, or give another --lake."
+            raise Problem(Code.FOREIGN_TABLE, f"{cause}, so it is left alone", remedy).error()
 
-    def _changes_data(self, version: int) -> bool:
-        """OPTIMIZE and VACUUM do not. A commit that has left the log may have."""
-        commit = self.path / "_delta_log" / f"{version:020}.json"
-        if not commit.exists():
-            return True
-        actions = [json.loads(line) for line in commit.read_bytes().splitlines()]
-        return any(action[kind].get("dataChange") for action in actions for kind in ("add", "remove") if kind in action)
+    def is_current(self) -> bool:
+        return self.delta.is_current() and self._vacuumed.exists()
+
+    def check_files(self) -> None:
+        if not self.delta.has_all(self.delta.files):
+            self._damage = "some files of the lake table are gone"
 
     def progress_of(self, table: Table) -> Progress | None:
         """None if the lake holds nothing of the table's present generation."""
         progress = self._progress
-        current = (self._pipeline.id, table.oid, table.generation)
+        current = (self.pipeline.id, table.oid, table.generation)
         if progress is None or (progress.pipeline_id, progress.table_oid, progress.generation) != current:
             return None
-        if self._was_changed:
-            raise BrokenGenerationError("someone else changed the lake table")
+        if self.pipeline.has_lost(progress.position.cut):
+            raise BrokenGenerationError("Kafka lost cuts that the lake table already had")
+        if self._damage:
+            raise BrokenGenerationError(self._damage)
         return progress
 
     def commit(self, table: Table, position: Position, files: Collection[DataFile]) -> None:
         position = replace(position, traits={}, layouts={})
         progress = Progress(
-            self._pipeline.id, table.oid, table.generation, position, self.delta.version + 1, count_rows(files)
+            self.pipeline.id, table.oid, table.generation, position, self.delta.version + 1, count_rows(files)
         )
-        note = json.dumps({"pipeline": self._pipeline.name, "cut": position.cut, "lsn": format_lsn(position.lsn)})
-        app = f"walbrook/{self._pipeline.id}/{table.oid}"
+        note = json.dumps({"pipeline": self.pipeline.name, "cut": position.cut, "lsn": format_lsn(position.lsn)})
+        app = f"walbrook/{self.pipeline.id}/{table.oid}"
         self.delta.commit(table.shape, files, app, position.cut, dump_record(progress).decode(), note)
-        self._progress, self._was_changed = progress, False
+        self._progress, self._damage = progress, None
+
+    def commit_same_rows(self, files: Collection[DataFile]) -> None:
+        assert self._progress is not None and self._damage is None
+        progress = replace(self._progress, version=self.delta.version + 1)
+        self.delta.commit_compaction(files, dump_record(progress).decode())
+        self._progress = progress
+
+    @property
+    def is_vacuum_due(self) -> bool:
+        """Once in each span of the history, until the last commit has left it."""
+        span = self.delta.history_seconds
+        return self._vacuumed_at + span < min(time.time(), self.delta.committed_at + 2 * span)
+
+    def vacuum(self) -> None:
+        self._vacuumed.touch()
+        self._vacuumed_at = time.time()
+        # Others' commits will leave the log, and could then no longer be shown to be harmless.
+        if self._progress and self._progress.version < self.delta.version:
+            self.commit_same_rows(self.delta.files)
+        self.delta.vacuum()

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from pyspark.sql import DataFrame, SparkSession
 
-from schemas.errors import WalbrookError
+from schemas.problems import Code, Problem
 
 Breaker: TypeAlias = Callable[[DataFrame], DataFrame]
 
@@ -16,10 +16,6 @@ LARGE_ROW_BYTES = 8 << 20
 # Each of Spark's operators keeps a buffer of up to twice the largest row that it has met.
 _HEAP_PER_BYTE = 36
 _READ_AHEAD_BYTES = 64 << 20
-
-
-class TooLittleMemoryError(WalbrookError):
-    pass
 
 
 class Memory:
@@ -45,10 +41,11 @@ class Memory:
             yield
             return
         if (needed := _HEAP_PER_BYTE * largest_row) > self._heap:
-            raise TooLittleMemoryError(
-                f"A row of {largest_row >> 20} MiB needs more memory than Spark has: restart with {self._flag} "
-                f"{math.ceil(needed / 1e9) + 1}GB, or shrink the row and resync the table."
-            )
+            raise Problem(
+                Code.SPARK_MEMORY,
+                f"A row of {largest_row >> 20} MiB needs more memory than Spark has",
+                f"restart with {self._flag} {math.ceil(needed / 1e9) + 1}GB, or shrink the row and resync the table.",
+            ).error()
         # These bound, in rows, what Spark holds without counting it.
         frugal = {
             "spark.sql.parquet.columnarReaderBatchSize": max(1, _READ_AHEAD_BYTES // largest_row),

@@ -14,7 +14,9 @@ from pyspark.sql import functions as F
 
 from schemas.control import Copy, Pipeline, Position, Table, Trait
 from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
+from schemas.lsn import Lsn
 from schemas.names import copy_topic
+from spark_apply.lake import BrokenGenerationError
 from spark_apply.memory import Breaker, Memory
 from spark_apply.rows import conform_avro, from_avro, text
 
@@ -29,6 +31,7 @@ class Span:
     table: Table
     start: Position
     end: Position
+    overlaps_until: Lsn = 0  # earlier events may already show in a copy that was resumed
 
     @property
     def count(self) -> int:
@@ -87,10 +90,11 @@ class KafkaReader:
         # One partition spares a small batch every shuffle, and gives it one file.
         return breaker(events if tasks or span.has(Trait.PIECES) else events.coalesce(1))
 
-    def copied_rows(self, copy_id: str, copy: Copy, first_offset: int) -> DataFrame:
+    def copied_rows(self, copy: Copy, first_offset: int) -> DataFrame:
         tasks = (copy.end_offset - first_offset) // _COPY_MESSAGES_PER_TASK
         messages = self._read(copy_topic(self._pipeline), [first_offset], [copy.end_offset], tasks)
-        messages = messages.where(f"key = x'{copy_id.encode().hex()}'")
+        attempts = [f"key = x'{key.encode().hex()}' and offset < {end}" for key, end in copy.attempts.items()]
+        messages = messages.where(_any_of(attempts))
         if copy.largest_message > MAX_MESSAGE_BYTES:
             messages = _joined(messages, self.memory.breaker(copy.largest_message))
         columns = copy.shape.columns
@@ -102,6 +106,8 @@ class KafkaReader:
 
     def _read(self, topic: str, start: Sequence[int], end: Sequence[int], tasks: int) -> DataFrame:
         ranges = {n: pair for n, pair in enumerate(zip_longest(start, end, fillvalue=0)) if pair[0] < pair[1]}
+        if not ranges:
+            raise BrokenGenerationError(f"the topic {topic} was made anew, or Kafka lost its tail")
 
         def offsets(side: int) -> str:
             return json.dumps({topic: {n: pair[side] for n, pair in ranges.items()}})
@@ -147,6 +153,12 @@ def _is_in_its_epoch(pipeline: Pipeline, span: Span) -> str:
     *earlier, current = pipeline.epochs
     tests = [f"record.epoch = {current.number}"]
     for epoch, successor in zip(earlier, pipeline.epochs[1:], strict=True):
-        if successor.start > span.start.lsn:
+        if successor.start > max(span.start.lsn, epoch.start):
             tests.append(f"record.epoch = {epoch.number} and record.lsn < {successor.start}")
-    return " or ".join(tests)
+    return _any_of(tests)
+
+
+def _any_of(tests: Sequence[str]) -> str:
+    """Balanced, since Spark recurses into a long chain of ORs."""
+    half = len(tests) // 2
+    return f"({_any_of(tests[:half])}) or ({_any_of(tests[half:])})" if half else next(iter(tests), "false")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from confluent_kafka import Producer
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from pyspark.sql import SparkSession
 
 from schemas.control import Batch, Table
@@ -16,11 +16,19 @@ from schemas.settings import Settings
 from spark_apply.reading import KafkaReader
 from spark_apply.worker import Step, TableWorker
 
+# A table that takes longer falls behind the batch, and the others go on.
+_BATCH_SECONDS = 2
+
+
+class MissedRecordsError(Exception):
+    """The control topic changed under its reader, and must be read again from its start."""
+
 
 class Scheduler:
     def __init__(self, spark: SparkSession, settings: Settings, kafka: str, reader: KafkaReader) -> None:
         self._spark = spark
         self._reader = reader
+        self._settings = settings
         self._root = Path(settings.lake_root)
         self._topic = control_topic(settings.name)
         self._acks = Producer(
@@ -36,6 +44,8 @@ class Scheduler:
         self._workers: dict[str, TableWorker] = {}
         self._running: dict[str, Future[None]] = {}
         self._sent: dict[str, object] = {}
+        self._undelivered: KafkaError | None = None
+        self._was_whole = False
 
     def take_records(self, records: Iterable[tuple[str, bytes | None]]) -> None:
         with self._turn:
@@ -46,18 +56,26 @@ class Scheduler:
     def advance(self) -> None:
         with self._turn:
             control = self._state.frozen()
+            if self._undelivered:
+                raise KafkaException(self._undelivered)
             if control.cut is None:
                 return
+            if not control.is_whole:
+                if self._was_whole:
+                    raise MissedRecordsError("it does not match its checksum")
+                self._send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
+                return
+            self._was_whole, goal = True, control.pinned()
             paths = {table.path for table in control.tables.values()}
             self._running = {path: task for path, task in self._running.items() if not task.done()}
             self._workers = {
                 path: each for path, each in self._workers.items() if path in paths or path in self._running
             }
             for path in paths - self._workers.keys():
-                self._workers[path] = TableWorker(self._spark, self._reader, self._root / path)
+                self._workers[path] = TableWorker(self._spark, self._reader, self._settings, self._root / path)
             # A table that has just been opened may turn out to have changes waiting.
             for _ in range(2):
-                wait([task for table in control.tables.values() if (task := self._start(control, table))])
+                wait([task for table in goal.tables.values() if (task := self._start(goal, table))], _BATCH_SECONDS)
 
             for oid in control.acks.keys() - control.tables.keys():
                 self._send(f"ack/{oid}", None)
@@ -68,17 +86,19 @@ class Scheduler:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
         self._acks.flush(5)
+        self._acks.purge()
 
     def _start(self, control: ControlState, table: Table) -> Future[None] | None:
         """Gives the task if the batch should wait for it."""
         worker = self._workers[table.path]
         if table.path in self._running and not self._running[table.path].done():
             return None
-        step = worker.next_step(table, control.positions[table.oid])
+        step = worker.next_step(control, table)
         if step is None:
             return None
-        task = self._running[table.path] = self._pools[step.is_slow].submit(self._run, worker, step, control, table)
-        return None if step.is_slow else task
+        is_slow = step.is_slow or worker.ack.problem is not None
+        task = self._running[table.path] = self._pools[is_slow].submit(self._run, worker, step, control, table)
+        return None if is_slow else task
 
     def _run(self, worker: TableWorker, step: Step, control: ControlState, table: Table) -> None:
         worker.take(step, control, table)
@@ -92,9 +112,13 @@ class Scheduler:
 
     def _send(self, key: str, record: object | None) -> None:
         if key not in self._sent or self._sent[key] != record:
-            self._acks.produce(self._topic, None if record is None else dump_record(record), key.encode(), 0)
+            stored = None if record is None else dump_record(record)
+            self._acks.produce(self._topic, stored, key.encode(), 0, on_delivery=self._note_delivery)
             self._sent[key] = record
         self._acks.poll(0)
+
+    def _note_delivery(self, error: KafkaError | None, _: Message) -> None:
+        self._undelivered = self._undelivered or error
 
     def _enter_pool(self, slow: bool) -> None:
         self._spark.sparkContext.setLocalProperty("spark.scheduler.pool", "slow" if slow else "batches")

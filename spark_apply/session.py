@@ -12,6 +12,9 @@ _REQUIRED = {
     "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
+    # Each commit names its own version, so none may be moved behind another writer's, or be made by the way.
+    "spark.databricks.delta.maxCommitAttempts": "0",
+    "spark.databricks.delta.vacuum.logging.enabled": "false",
 }
 # `--conf` overrides these.
 _DEFAULTS = {
@@ -33,6 +36,7 @@ _DEFAULTS = {
     "spark.sql.streaming.pollingDelay": "50ms",
     "spark.sql.streaming.minBatchesToRetain": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
+    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
     # Rows can be large, and Spark does not count the buffers that hold them.
     "spark.memory.fraction": "0.3",
     "spark.sql.parquet.columnarReaderBatchSize": "256",

@@ -7,8 +7,9 @@ from pathlib import Path
 from schemas.control import Copy, Staged
 from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile, count_rows
-from spark_apply.lake import WORK_FOLDER, BrokenGenerationError, LakeTable
+from spark_apply.lake import BrokenGenerationError, LakeTable
 from spark_apply.reading import KafkaReader
+from spark_apply.table_folder import sync
 
 _STEP_BYTES = 64 << 20
 
@@ -29,23 +30,26 @@ def is_worth_staging(copy: Copy, staged: Staged | None) -> bool:
 def stage(lake: LakeTable, reader: KafkaReader, copy_id: str, copy: Copy) -> Manifest:
     path = _manifest_path(lake, copy_id)
     manifest = load_record(Manifest, path.read_bytes()) if path.exists() else Manifest(Staged(copy.first_offset))
+    if not lake.delta.has_all(manifest.files):
+        raise BrokenGenerationError("some files of its copy are gone")
     if copy.rows <= manifest.staged.rows:
         return manifest
-    written = lake.delta.write(reader.copied_rows(copy_id, copy, manifest.staged.end_offset), copy.shape)
+    written = lake.delta.write(reader.copied_rows(copy, manifest.staged.end_offset), copy.shape)
     if manifest.staged.rows + count_rows(written) != copy.rows:
         raise BrokenGenerationError("Kafka no longer has all the rows of its copy")
     manifest = Manifest(Staged(copy.end_offset, copy.rows, copy.size), (*manifest.files, *written))
     draft = path.with_suffix(".draft")
     draft.write_bytes(dump_record(manifest))
-    draft.replace(path)
+    sync([draft])
+    sync([draft.replace(path)])
     return manifest
 
 
 def forget_manifests(lake: LakeTable, *, keep: Collection[str]) -> None:
-    for path in (lake.path / WORK_FOLDER).glob("copy-*.json"):
+    for path in lake.folder.work.glob("copy-*.json"):
         if path not in [_manifest_path(lake, copy_id) for copy_id in keep]:
             path.unlink()
 
 
 def _manifest_path(lake: LakeTable, copy_id: str) -> Path:
-    return lake.path / WORK_FOLDER / f"copy-{copy_id}.json"
+    return lake.folder.work / f"copy-{copy_id}.json"

@@ -1,7 +1,6 @@
 """Decides what one lake table needs, does it, and says how that went. It is never run twice at once."""
 
 import logging
-import time
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -10,18 +9,18 @@ from pyspark.sql import SparkSession
 
 from schemas.control import Ack, Position, Table
 from schemas.control_state import ControlState
+from schemas.problems import Backoff, Code
+from schemas.settings import Settings
 from spark_apply.apply import apply_table
 from spark_apply.compaction import compact, worth_merging
-from spark_apply.lake import BrokenGenerationError, ForeignTableError, LakeTable
+from spark_apply.diagnosis import diagnose
+from spark_apply.lake import BrokenGenerationError, LakeTable
 from spark_apply.lake_schema import files_stay_valid
-from spark_apply.memory import LARGE_ROW_BYTES, TooLittleMemoryError
+from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader
 from spark_apply.staging import forget_manifests, is_worth_staging, stage
 
 log = logging.getLogger(__name__)
-
-_FAILURES_BEFORE_ERROR = 3
-_LONGEST_PAUSE = 60
 
 
 class Step(Enum):
@@ -31,6 +30,7 @@ class Step(Enum):
     STAGE = auto()
     REBUILD = auto()
     COMPACT = auto()
+    VACUUM = auto()
 
     @property
     def is_slow(self) -> bool:
@@ -38,15 +38,15 @@ class Step(Enum):
 
 
 class TableWorker:
-    def __init__(self, spark: SparkSession, reader: KafkaReader, path: Path) -> None:
+    def __init__(self, spark: SparkSession, reader: KafkaReader, settings: Settings, path: Path) -> None:
+        self._history_hours = settings.lake_history
         self._spark = spark
         self._reader = reader
         self._path = path
         self._lake: LakeTable | None = None
         self._subject: tuple[int, int] | None = None  # the table and generation that `ack` speaks of
         self._wants_compaction = False
-        self._failures = 0
-        self._retry_at = 0.0
+        self._backoff = Backoff()
         self.ack = Ack(str(path))
 
     def has_applied(self, table: Table, position: Position) -> bool:
@@ -54,18 +54,21 @@ class TableWorker:
         is_sound = is_about_it and self.ack.broken_generation is None
         return is_sound and not position.held and self.ack.cut == position.cut
 
-    def next_step(self, table: Table, position: Position) -> Step | None:
+    def next_step(self, control: ControlState, table: Table) -> Step | None:
+        position = control.positions[table.oid]
         if self._subject != (table.oid, table.generation):
             return Step.OPEN
-        if time.monotonic() < self._retry_at:
+        if self._backoff.seconds_left or self.ack.broken_generation is not None:
             return None
-        if self._lake is None:
+        if self._lake is None or not self._lake.is_current():
             return Step.OPEN
-        if self.ack.broken_generation is not None:
-            return None
-        if self._wants_compaction:
-            return Step.COMPACT
         is_new = self.ack.generation != table.generation
+        if self._wants_compaction and not (is_new or table.paused):
+            return Step.COMPACT
+        # No commit names a copy's files yet, so they would look like litter.
+        is_in_use = table.live_copies or table.paused or (control.cut and control.cut.keeps_history)
+        if self._lake.is_vacuum_due and not (is_new or is_in_use):
+            return Step.VACUUM
         awaited = {
             part.copy for part in table.parts.values() if is_new or part.floor is None or part.since > self.ack.cut
         }
@@ -82,9 +85,8 @@ class TableWorker:
         return Step.REBUILD if is_long else Step.APPLY
 
     def take(self, step: Step, control: ControlState, table: Table) -> None:
-        error = self.ack.error
         if self._subject != (table.oid, table.generation):
-            self._failures, self._retry_at = 0, 0.0
+            self._backoff.reset()
         self._subject = (table.oid, table.generation)
         try:
             largest = (
@@ -94,28 +96,44 @@ class TableWorker:
             with self._reader.memory.room_for(0 if step is Step.OPEN else max(largest)):
                 self._take(step, control, table)
             # Opening the table again does not yet show that the step which failed will work.
-            if step is Step.OPEN and self._failures and self.next_step(table, control.positions[table.oid]):
-                self.ack = replace(self.ack, error=error)
+            if step is Step.OPEN and self._backoff.problem and self.next_step(control, table):
+                self.ack = replace(self.ack, problem=self._backoff.problem)
             else:
-                self._failures = 0
+                self._backoff.reset()
         except BrokenGenerationError as broken:
             log.warning("Asking for a new copy of %s, since %s", self._path, broken)
-            self.ack = replace(self.ack, error=None, broken_generation=table.generation, broken_because=str(broken))
+            self.ack = replace(self.ack, problem=None, broken_generation=table.generation, broken_because=str(broken))
         except Exception as error:
             self._note_failure(error)
 
-    def _take(self, step: Step, control: ControlState, table: Table) -> None:
+    def _open(self, control: ControlState, table: Table) -> LakeTable:
         assert control.pipeline is not None
-        if self._lake is None or not self._lake.delta.is_current():
-            self._lake = None
-            self._lake = LakeTable(self._spark, self._path, control.pipeline)
-        lake, staged = self._lake, {}
+        if self._lake and self._lake.is_current():
+            self._lake.pipeline = control.pipeline
+            return self._lake
+        is_suspect, self._lake = bool(self._lake or self._backoff.problem), None
+        was_ours = any(
+            ack and ack.path == str(self._path) and ack.version is not None
+            for ack in (self.ack, control.acks.get(table.oid))
+        )
+        lake = LakeTable(self._spark, self._path, control.pipeline, self._history_hours, was_ours=was_ours)
+        if is_suspect:
+            lake.check_files()
+        self._lake = lake
+        return lake
+
+    def _take(self, step: Step, control: ControlState, table: Table) -> None:
+        lake, staged = self._open(control, table), {}
         progress = lake.progress_of(table)
         if step is Step.STAGE:
             staged = {key: stage(lake, self._reader, key, copy).staged for key, copy in table.live_copies.items()}
         elif step is Step.COMPACT:
             self._wants_compaction = False
-            compact(lake)
+            if progress:
+                compact(lake)
+        elif step is Step.VACUUM:
+            if progress:
+                lake.vacuum()
         elif step is not Step.OPEN and not (progress and progress.position.cut == control.positions[table.oid].cut):
             apply_table(lake, self._reader, control, table)
             self._wants_compaction = bool(worth_merging(lake.delta.files))
@@ -138,20 +156,9 @@ class TableWorker:
             )
 
     def _note_failure(self, error: Exception) -> None:
-        self._lake = None
-        if isinstance(error, ForeignTableError):
-            self._retry_at = time.monotonic() + 2
-            self.ack = Ack(str(self._path), error=str(error))
-            return
-        self._failures += 1
-        self._retry_at = time.monotonic() + min(2 ** min(self._failures, 10) / 4, _LONGEST_PAUSE)
-        if isinstance(error, TooLittleMemoryError):
-            self.ack = replace(self.ack, error=str(error))
-            return
-        log.warning("Writing %s failed", self._path, exc_info=error)
-        if self._failures >= _FAILURES_BEFORE_ERROR:
-            lines = str(error).splitlines() or [type(error).__name__]
-            cause = next((line for line in reversed(lines) if line.startswith(("Caused by", ": "))), lines[0])
-            cause = cause.strip(": ")[:300]
-            message = f"Writing the lake table failed ({cause}), and is tried again: see the apply job's log."
-            self.ack = replace(self.ack, error=message)
+        self._lake, problem = None, diagnose(error, self._path)
+        self._backoff.fail(problem)
+        is_foreign = problem.code is Code.FOREIGN_TABLE
+        self.ack = replace(Ack(str(self._path)) if is_foreign else self.ack, problem=self._backoff.problem)
+        trace = error if problem.code is Code.LAKE_WRITE_FAILED else None
+        log.warning("%s: %s", self._path, problem, exc_info=trace)

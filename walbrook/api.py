@@ -17,7 +17,7 @@ from producer.service import Producer
 from schemas.errors import UsageError, WalbrookError
 from schemas.lsn import format_lsn
 from schemas.settings import Patterns
-from schemas.status import Status
+from schemas.status import PipelineStatus, Status
 from walbrook.client import COMMAND_SECONDS
 from walbrook.removal import DropPlan
 
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 class Pipeline(Protocol):
     @property
     def producer(self) -> Producer: ...
+
+    def status(self) -> PipelineStatus: ...
 
     def plan_drop(self) -> DropPlan: ...
 
@@ -77,7 +79,7 @@ def _app(pipeline: Pipeline, host: str) -> FastAPI:
 
     @app.get("/status")
     def status() -> Status:
-        return Status(pipelines=[pipeline.producer.status()])
+        return Status(pipelines=[pipeline.status()])
 
     @app.post("/barrier")
     def barrier(patience: _Patience) -> dict[str, str]:

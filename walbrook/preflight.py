@@ -26,7 +26,7 @@ def _on_this_machine(settings: Settings, applies: bool) -> Iterator[str]:
             find_java()
         except UsageError as error:
             yield str(error)
-        yield from _unwritable(settings.state_folder, "--state")
+    yield from _unwritable(settings.state_folder, "--state")
     if applies and settings.lake:
         yield from _unwritable(Path(settings.lake), "--lake")
 

@@ -3,8 +3,8 @@
 import logging
 import shlex
 import shutil
+import signal
 import threading
-import time
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 
@@ -18,7 +18,9 @@ from producer.service import Producer
 from schemas.errors import UnreachableError, UsageError
 from schemas.lsn import Lsn
 from schemas.settings import Settings
+from schemas.status import PipelineStatus
 from walbrook.api import ApiServer
+from walbrook.keeper import Keeper
 from walbrook.preflight import findings
 from walbrook.removal import DropPlan, all_removals
 from walbrook.terminal import fetch_jars
@@ -28,7 +30,7 @@ from walbrook.watcher import Watcher
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_RESTART_SECONDS = 5
+_BARRIER_SECONDS = 5
 
 
 class Supervisor:
@@ -37,15 +39,19 @@ class Supervisor:
         self._applies = applies
         self._producer: Producer | None = None
         self._node: KafkaNode | None = None
-        self._children: dict[Child, float] = {}  # with the time of the last start
+        self._keepers: list[Keeper] = []
         self._wants_drop = threading.Event()
         self._dropped = Future[None]()
 
     @property
     def producer(self) -> Producer:
         if self._producer is None or not self._producer.started.is_set():
-            raise UnreachableError("The pipeline is still starting: try again in a moment.")
+            delay = self._producer and (self._producer.waiting or self._producer.problem)
+            raise UnreachableError(f"The pipeline is still starting. {delay or 'Try again in a moment.'}")
         return self._producer
+
+    def status(self) -> PipelineStatus:
+        return self.producer.status(next(filter(None, (keeper.problem for keeper in self._keepers)), None))
 
     @property
     def _has_slot(self) -> bool:
@@ -91,16 +97,15 @@ class Supervisor:
         self._producer = stages.enter_context(closing(Producer(settings, kafka)))
         self._producer.start()
         while not self._producer.started.wait(0.05):
-            self._raise_if_ended()
+            self._tend()
         if spark_jars:
             log.info("Starting Spark")
             scratch = spark.fresh_scratch(state)
             stages.callback(shutil.rmtree, scratch, ignore_errors=True)
             environment = spark.local_environment(settings, spark_jars, scratch)
-            job = Child(
-                "The apply job", spark.local_command(settings, kafka), state / "apply.log", env=environment, cwd=scratch
-            )
-            self._children[stages.enter_context(closing(job))] = time.monotonic()
+            command, apply_log = spark.local_command(settings, kafka), state / "apply.log"
+            job = Child("The apply job", command, apply_log, when_orphaned=signal.SIGKILL, env=environment, cwd=scratch)
+            self._keepers.append(Keeper(stages.enter_context(closing(job))))
         log.info(
             "The pipeline %s is running: http://%s, Kafka at %s, logs in %s",
             settings.name,
@@ -116,7 +121,7 @@ class Supervisor:
         self._node = KafkaNode(state, jars)
         if is_new:
             services.callback(self._remove_unused_node)
-        self._children[services.enter_context(closing(self._node)).child] = time.monotonic()
+        self._keepers.append(Keeper(services.enter_context(closing(self._node)).child))
         return self._node.address
 
     def _remove_unused_node(self) -> None:
@@ -127,32 +132,21 @@ class Supervisor:
         goal: Lsn | None = None
         with closing(Watcher()) as watcher:
             while not self._wants_drop.wait(_TICK_SECONDS):
-                self._raise_if_ended()
-                self._restart_dead_children()
+                self._tend()
                 if self._settings.until_caught_up and goal is None:
                     with suppress(UnreachableError):
-                        goal = self.producer.barrier(_RESTART_SECONDS)
-                status = self.producer.status()
+                        goal = self.producer.barrier(_BARRIER_SECONDS)
+                status = self.status()
                 watcher.show(status)
                 if goal is not None and still_behind(status, goal) is None:
                     log.info("The lake has caught up")
                     return
 
-    def _raise_if_ended(self) -> None:
+    def _tend(self) -> None:
         if self._producer and self._producer.ended.done():
             self._producer.ended.result()
-
-    def _restart_dead_children(self) -> None:
-        for child, started in self._children.items():
-            exit_status = child.process.poll()
-            if exit_status == UsageError.exit_status:
-                raise UsageError(child.last_words)
-            if exit_status is not None and time.monotonic() > started + _RESTART_SECONDS:
-                log.warning(
-                    "%s ended with status %d, and is started again: see %s", child.title, exit_status, child.log
-                )
-                child.start()
-                self._children[child] = time.monotonic()
+        for keeper in self._keepers:
+            keeper.tend()
 
     def _carry_out_drop(self) -> None:
         try:

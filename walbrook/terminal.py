@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class LogHandler(logging.Handler):
         clock = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
         # Looked up each time: while progress bars show, Rich puts its own stream here.
         print(clock, printable(record.getMessage()), file=sys.stderr)
+        if record.exc_info:
+            traceback.print_exception(*record.exc_info)
 
 
 def fetch_jars(jars: JarSet, settings: Settings) -> Path:

@@ -1,11 +1,13 @@
 """`walbrook status`."""
 
+from datetime import UTC, datetime
+
 import typer
 from rich.console import Console
 
 from schemas.errors import WalbrookError
 from schemas.settings import Settings
-from schemas.status import PipelineStatus, TableState
+from schemas.status import PipelineStatus, ProblemStatus, TableState
 from walbrook.client import Client
 from walbrook.options import AsJson, Url, with_settings
 from walbrook.terminal import headline, printable, status_table
@@ -29,15 +31,22 @@ def status(settings: Settings, url: Url = None, as_json: AsJson = False) -> None
 
 def _show(pipeline: PipelineStatus) -> None:
     print(headline(pipeline))
-    if pipeline.error:
-        print(printable(pipeline.error))
+    if pipeline.problem or pipeline.waiting:
+        print(printable(pipeline.waiting or _describe(pipeline.problem)))
     console = Console()
     Console(width=None if console.is_terminal else 1000).print(status_table(pipeline.tables))
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
-        if (
-            note := table.error
-            or table.waiting
-            or (is_copied_again and f"Its newest copy began because {table.copy_reason}.")
-        ):
+        copied = f"Its newest copy began because {table.copy_reason}." if is_copied_again else None
+        if note := _describe(table.problem) or table.waiting or copied:
             print(printable(f"{table}: {note}"))
+
+
+def _describe(problem: ProblemStatus | None) -> str:
+    if problem is None:
+        return ""
+    facts = f"{problem.code}, {problem.error_class}, {problem.failures} failure{'s' * (problem.failures > 1)}"
+    if problem.next_retry:
+        seconds = (problem.next_retry - datetime.now(UTC)).total_seconds()
+        facts += f", next try in {seconds:.0f} s" if seconds >= 1 else ", trying now"
+    return f"[{facts}] {problem.cause}: {problem.remedy}"

@@ -1,0 +1,40 @@
+"""Starts a child process again when it dies."""
+
+import logging
+import time
+
+from infra.processes import Child
+from schemas.errors import UsageError
+from schemas.problems import Backoff, Code, Problem
+
+log = logging.getLogger(__name__)
+
+# A child that has lived this long has recovered.
+_HEALTHY_SECONDS = 20
+
+
+class Keeper:
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._backoff = Backoff()
+        self._started_at = time.monotonic()
+        self.problem: Problem | None = None  # while it is down
+
+    def tend(self) -> None:
+        child = self._child
+        child.trim_log()
+        exit_status = child.process.poll()
+        if exit_status == UsageError.exit_status:
+            raise UsageError(child.last_words)
+        if exit_status is None:
+            return
+        if self.problem is None:
+            if time.monotonic() > self._started_at + _HEALTHY_SECONDS:
+                self._backoff.reset()
+            cause = f"{child.title} ended with status {exit_status}, and is started again"
+            self._backoff.fail(Problem(Code.PROCESS_DIED, cause, f"see {child.log}."))
+            self.problem = self._backoff.problem
+            log.warning("%s", self.problem)
+        if not self._backoff.seconds_left:
+            child.start()
+            self.problem, self._started_at = None, time.monotonic()
