@@ -1,4 +1,7 @@
-"""The replication stream's messages (pgoutput, protocol 1, text values). Bytes in, values out; no I/O."""
+"""The replication stream's messages (pgoutput, text values). Bytes in, values out; no I/O.
+
+`Scanner` reads protocol 1. `spool.py` turns the streamed transactions of protocol 2 into that.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -10,7 +13,8 @@ from schemas.errors import WalbrookError
 from schemas.lsn import Lsn
 
 BEGIN, COMMIT, INSERT, UPDATE, DELETE, TRUNCATE, RELATION, TYPE, ORIGIN, KEEPALIVE = b"BCIUDTRYOk"
-_XLOG_DATA = ord("w")
+STREAM_START, STREAM_STOP, STREAM_COMMIT, STREAM_ABORT = b"SEcA"
+XLOG_DATA = ord("w")
 _NAMES = {
     BEGIN: "Begin",
     COMMIT: "Commit",
@@ -20,6 +24,10 @@ _NAMES = {
     TRUNCATE: "Truncate",
     RELATION: "Relation",
     KEEPALIVE: "keepalive",
+    STREAM_START: "Stream Start",
+    STREAM_STOP: "Stream Stop",
+    STREAM_COMMIT: "Stream Commit",
+    STREAM_ABORT: "Stream Abort",
 }
 POSTGRES_EPOCH_MICROS = 946_684_800_000_000
 
@@ -27,7 +35,7 @@ POSTGRES_EPOCH_MICROS = 946_684_800_000_000
 KIND, OID, LSN, ORDINAL, XID, COMMIT_TIME, START, END = range(8)
 # The scanner's state uses the same slots for the open transaction, and this one for its position.
 _POSITION = OID
-_XLOG_HEADER, _KEEPALIVE_SIZE, _BEGIN_SIZE, _COMMIT_SIZE = 25, 18, 20, 25
+XLOG_HEADER, KEEPALIVE_SIZE, _BEGIN_SIZE, _COMMIT_SIZE = 25, 18, 20, 25
 
 
 class ProtocolError(WalbrookError):
@@ -36,6 +44,10 @@ class ProtocolError(WalbrookError):
 
 def message_name(kind: int) -> str:
     return f"{_NAMES.get(kind, repr(chr(kind)))} message"
+
+
+def damaged(kind: int) -> ProtocolError:
+    return ProtocolError(f"A pgoutput {message_name(kind)} is damaged or out of place.")
 
 
 @dataclass(frozen=True)
@@ -58,13 +70,13 @@ def _scan(text: Bytes, ends: Ints, rows: Ints, state: Ints) -> tuple[int, int]:
     complete = -1 if state[KIND] == BEGIN else 0
     for end in ends:
         kind = text[start] if start < end else 1
-        at = start + _XLOG_HEADER + 1
-        if kind == _XLOG_DATA and at <= end:
+        at = start + XLOG_HEADER + 1
+        if kind == XLOG_DATA and at <= end:
             kind = text[at - 1]
         elif kind != KEEPALIVE:
             return -max(kind, 1), complete
         is_open = state[KIND] == BEGIN
-        if kind == KEEPALIVE and end - start == _KEEPALIVE_SIZE and text[start] == KEEPALIVE:
+        if kind == KEEPALIVE and end - start == KEEPALIVE_SIZE and text[start] == KEEPALIVE:
             if not is_open:
                 state[_POSITION] = max(state[_POSITION], read_unsigned(text, start + 1, 8))
         elif kind == BEGIN and not is_open and end - at == _BEGIN_SIZE:
@@ -101,11 +113,11 @@ class Scanner:
     def position(self) -> Lsn:
         return int(self._state[_POSITION])
 
-    def scan(self, text: bytearray, ends: list[int]) -> Messages:
+    def scan(self, text: bytearray, ends: list[int] | Ints) -> Messages:
         rows = np.empty((len(ends), END + 1), np.int64)
-        count, complete = _scan(np.frombuffer(text, np.uint8), np.array(ends, np.int64), rows, self._state)
+        count, complete = _scan(np.frombuffer(text, np.uint8), np.asarray(ends, np.int64), rows, self._state)
         if count < 0:
-            raise ProtocolError(f"A pgoutput {message_name(-count)} is damaged or out of place.")
+            raise damaged(-count)
         return Messages(text, rows[:count], max(complete, 0), self.position if complete >= 0 else None)
 
 
@@ -146,3 +158,29 @@ def parse_truncate(body: bytes) -> tuple[int, ...]:
         return struct.unpack(f">{count}I", body[5:])
     except struct.error as error:
         raise ProtocolError(f"A pgoutput Truncate message is damaged: {error}.") from None
+
+
+_STREAM_FIELDS = {
+    STREAM_START: struct.Struct(">IB"),  # xid, whether this is its first segment
+    STREAM_STOP: struct.Struct(""),
+    STREAM_COMMIT: struct.Struct(">IxQQQ"),  # xid, commit LSN, end LSN, commit time
+    STREAM_ABORT: struct.Struct(">II"),  # xid, the xid that was rolled back
+}
+
+
+def parse_stream_message(message: bytearray) -> tuple[int, tuple[int, ...]]:
+    """The kind and the fields of a Stream Start, Stop, Commit or Abort."""
+    kind = message[XLOG_HEADER]
+    try:
+        return kind, _STREAM_FIELDS[kind].unpack(message[XLOG_HEADER + 1 :])
+    except struct.error:
+        raise damaged(kind) from None
+
+
+def begin_and_commit(xid: int, lsn: Lsn, end_lsn: Lsn, commit_time: int) -> tuple[bytearray, bytearray]:
+    """What protocol 1 would have sent around the transaction of a Stream Commit."""
+    header = bytearray([XLOG_DATA]).ljust(XLOG_HEADER, b"\0")
+    return (
+        header + struct.pack(">BQQI", BEGIN, lsn, commit_time, xid),
+        header + struct.pack(">BxQQQ", COMMIT, lsn, end_lsn, commit_time),
+    )
