@@ -1,0 +1,1 @@
+"""Compares one version of a lake table with one snapshot of its source."""

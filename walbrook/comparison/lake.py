@@ -1,0 +1,78 @@
+"""Streams one version of a lake table from its data files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise, zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from deltalake import DeltaTable, QueryBuilder
+
+from producer.encoding.kernel import Ints
+from producer.postgres import first_line
+from spark_apply.lake_schema import delta_schema
+from walbrook.comparison.rows import Rows, arrow_schema
+from walbrook.comparison.subject import Subject
+
+_BATCH_BYTES = 8 << 20
+_BATCH_VALUES = 1 << 20
+
+
+class LakeError(Exception):
+    """The table differs as a whole."""
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the reader's errors share no narrower class
+        raise LakeError(f"A file of the lake table is missing or unreadable ({first_line(error)}).") from error
+
+
+class Lake:
+    def __init__(self, subject: Subject) -> None:
+        self._schema = arrow_schema(subject.shape)
+        with _reading():
+            self._table = DeltaTable(subject.path, version=subject.version)
+            stored = json.loads(self._table.schema().to_json())
+        for found, wanted in zip_longest(_columns(stored), _columns(delta_schema(subject.shape)), fillvalue="nothing"):
+            if found != wanted:
+                raise LakeError(f"The lake table's columns differ: it has {found} where {wanted} belongs.")
+
+    def rows(self, place: int | None = None) -> Iterator[Rows]:
+        """Every column, or just the one at `place`."""
+        schema = self._schema if place is None else pa.schema([self._schema.field(place)])
+        columns = "*" if place is None else '"' + schema.names[0].replace('"', '""') + '"'
+        settings = {
+            # More partitions would each read ahead.
+            "datafusion.execution.target_partitions": "1",
+            "datafusion.execution.batch_size": str(min(8192, _BATCH_VALUES // len(schema))),
+        }
+        with _reading():
+            query = QueryBuilder(settings).register("t", self._table)
+            for batch in map(pa.record_batch, query.execute(f"select {columns} from t")):
+                ends = np.cumsum(sum(map(_viewed_bytes, batch.columns))) // _BATCH_BYTES
+                starts = np.flatnonzero(np.diff(ends, prepend=-1))
+                for start, end in pairwise([*starts, len(batch)]):
+                    yield batch[start:end].select(schema.names).cast(schema)
+
+
+def _columns(schema: dict[str, Any]) -> list[str]:
+    return [
+        f"{field['name']} {kind if isinstance(kind, str) else '{type}<{}>'.format(kind.get('elementType'), **kind)}"
+        for field in schema["fields"]
+        for kind in [field["type"]]
+    ]
+
+
+def _viewed_bytes(values: pa.Array) -> Ints:
+    """By row. Views of one long value cost nothing until they are copied out."""
+    if pa.types.is_list(values.type):
+        ends: Ints = np.append(0, np.cumsum(_viewed_bytes(values.values)))[values.offsets.to_numpy()]
+        return np.diff(ends)
+    if len(values) and values.type in (pa.string_view(), pa.binary_view()):
+        return np.frombuffer(values.buffers()[1], np.int32)[::4][values.offset :][: len(values)].astype(np.int64)
+    return np.zeros(len(values), np.int64)
