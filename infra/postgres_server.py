@@ -35,7 +35,7 @@ class PostgresServer:
         self.dsn = f"postgresql://postgres:{password}@{LOOPBACK}:{port}/postgres"
         with ExitStack() as stack:
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="walbrook-postgres-")))
-            options = _as_ordinary_user(home)
+            self.home, self.port, options = home, port, _as_ordinary_user(home)
             (home / "password").write_text(password)
             initdb = "-D data -U postgres -A scram-sha-256 --pwfile password -E UTF8 --locale C --no-sync"
             made = subprocess.run([programs / "initdb", *initdb.split()], capture_output=True, text=True, **options)
@@ -52,9 +52,12 @@ class PostgresServer:
                 **options,
             )
             stack.enter_context(closing(self.child))
-            probe = [str(programs / "pg_isready"), "-q", "-h", LOOPBACK, "-p", str(port), "-U", "postgres"]
-            self.child.wait_until(lambda: subprocess.run(probe).returncode == 0)
+            self.wait_until_ready()
             self._stack = stack.pop_all()
+
+    def wait_until_ready(self) -> None:
+        probe = [str(find_programs() / "pg_isready"), "-q", "-h", LOOPBACK, "-p", str(self.port), "-U", "postgres"]
+        self.child.wait_until(lambda: subprocess.run(probe).returncode == 0)
 
     def close(self) -> None:
         self._stack.close()

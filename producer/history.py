@@ -60,13 +60,13 @@ def _forks(replication: Connection, timeline: int) -> dict[int, Lsn]:
     return {int(ancestor): parse_lsn(end) for ancestor, end, *_ in entries}
 
 
-def replays_alike(settings: Settings, cut: Cut, slot: Slot, stop: threading.Event) -> bool:
+def replays_alike(settings: Settings, connection: Connection, cut: Cut, slot: Slot, stop: threading.Event) -> bool:
     """A snapshot of the disk brings the slot back too. Then the WAL up to the cut holds other transactions."""
     if cut.last_commit is None or slot.confirmed >= cut.lsn:
         return True
     lsn, xid, _ = cut.last_commit
     expected, seen = {cut.last_commit} if xid and lsn >= slot.confirmed else set(), set[tuple[Lsn, int, int]]()
-    with closing(ReplicationStream(settings, max(lsn, slot.confirmed), stop)) as stream:
+    with closing(ReplicationStream(settings, connection, max(lsn, slot.confirmed), stop)) as stream:
         while seen <= expected:
             messages = stream.read(time.monotonic() + 0.05)
             if stop.is_set():

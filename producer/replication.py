@@ -13,13 +13,18 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import psycopg
 from psycopg import sql
 
 from producer.pgoutput import POSTGRES_EPOCH_MICROS, Messages, Scanner
-from producer.postgres import codec_of, connect, drain_copy_data, run_until_stopped, wait_for_data
+from producer.postgres import Connection, codec_of, connect, drain_copy_data, run_until_stopped, wait_for_data
+from producer.spool import PLUGIN_OPTIONS, Spool
+from producer.spooled_transaction import Batch
+from producer.subtransactions import rolled_back
 from schemas.lsn import Lsn, format_lsn
 from schemas.settings import Settings
 
@@ -36,12 +41,16 @@ from pg_settings where name = 'wal_sender_timeout'
 
 
 class ReplicationStream:
-    def __init__(self, settings: Settings, start: Lsn, stop: threading.Event) -> None:
+    def __init__(self, settings: Settings, ordinary: Connection, start: Lsn, stop: threading.Event) -> None:
+        """`ordinary` is a connection of the thread that will call `read`."""
+        self._spool = Spool(settings.state_folder, READ_BYTES, partial(rolled_back, ordinary))
+        self._batches: Iterator[Batch] = iter(())
         self._stop = stop
         self._scanner = Scanner(start)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         with ExitStack() as stack:
+            stack.callback(self._spool.close)
             self._canary = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
             self._connection = connect(settings.dsn, settings.stall_timeout, replication=True)
             stack.enter_context(closing(self._connection))
@@ -58,8 +67,8 @@ class ReplicationStream:
         connection.execute(sql.SQL(_LIMIT_TIMEOUT).format(int(1000 * settings.stall_timeout)))
         # The replication grammar has no E'' strings, which sql.Literal would use for a backslash.
         names = sql.Identifier(settings.publication_name).as_string(connection).replace("'", "''")
-        command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names '{}')").format(
-            sql.Identifier(settings.slot_name), sql.SQL(format_lsn(start)), sql.SQL(names)
+        command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} ({}, publication_names '{}')").format(
+            sql.Identifier(settings.slot_name), sql.SQL(format_lsn(start)), sql.SQL(PLUGIN_OPTIONS), sql.SQL(names)
         )
         if codec := codec_of(connection):
             connection.execute("set client_encoding = SQL_ASCII")  # which converts nothing
@@ -67,6 +76,8 @@ class ReplicationStream:
 
     def read(self, until: float) -> Messages:
         """What arrives before `until` on the monotonic clock, or `READ_BYTES` of it."""
+        if batch := next(self._batches, None):
+            return self._scanner.scan(*batch)
         text, ends = bytearray(), list[int]()
         while True:
             count = len(ends)
@@ -75,7 +86,8 @@ class ReplicationStream:
                     raise psycopg.OperationalError("it ended the stream, as it does when it shuts down")
             remaining = until - time.monotonic()
             if len(text) >= READ_BYTES or remaining <= 0 or self._stop.is_set():
-                return self._scanner.scan(text, ends)
+                self._batches = self._spool.batches(text, ends)
+                return self._scanner.scan(*next(self._batches))
             if len(ends) > count:
                 time.sleep(min(_FILL_SECONDS, remaining))
             else:

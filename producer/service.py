@@ -9,6 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from producer.diagnosis import diagnose, is_stall, is_undecodable
 from producer.encoding.encoder import compile_encoder
 from producer.pins import Pinned, PinRequest
@@ -152,17 +154,40 @@ class Producer:
 
         self._command(action, seconds)
 
-    def _command(self, action: Callable[[Registry], Any], seconds: float) -> Any:
+    def find(self, patterns: Sequence[str]) -> Future[tuple[Any, int]]:
+        """The OIDs of the tables that match, or of all, after a new look at the catalog."""
+
+        def action(registry: Registry) -> list[int]:
+            registry.refresh(np.empty(0, np.int64))
+            return [each.table.oid for each in registry.named(patterns)] if patterns else list(registry.followers)
+
+        return self._submit(action)
+
+    def _submit(self, action: Callable[[Registry], Any]) -> Future[tuple[Any, int]]:
         command = Command(action)
         self._desk.commands.put(command)
+        return command.outcome
+
+    def _command(self, action: Callable[[Registry], Any], seconds: float) -> Any:
+        return self.once_stored(self._submit(action), seconds)
+
+    def once_stored(self, outcome: Future[tuple[Any, int]], seconds: float) -> Any:
+        """A command's result, once the status shows its effect."""
+        deadline = time.monotonic() + seconds
         try:
-            result, cut = command.outcome.result(seconds)
+            result, cut = outcome.result(seconds)
         except TimeoutError:
             cause = self.waiting or self.problem or "The producer is inside a large transaction."
             raise UnreachableError(f"{cause} The command takes effect as soon as it can.") from None
-        assert self._stream is not None
-        self._stream.mirror.wait_for(_shows_cut(cut), seconds)
+        # In short steps, since a new epoch brings a new mirror.
+        while self._stream and not self._stream.mirror.wait_for(_shows_cut(cut), 0.5):
+            if time.monotonic() > deadline:
+                raise UnreachableError("Kafka is slow to answer. The command is stored, and takes effect.")
         return result
+
+    def statuses(self, oids: Collection[int]) -> dict[int, TableStatus]:
+        control = self.control
+        return {oid: self._table_status(control.tables[oid], control) for oid in oids if oid in control.tables}
 
     @property
     def control(self) -> ControlState:
@@ -186,10 +211,10 @@ class Producer:
             waiting=self.waiting,
             error=str(problem) if problem else None,
             problem=ProblemStatus.of(problem),
-            tables=[self.table_status(table, control) for table in tables],
+            tables=[self._table_status(table, control) for table in tables],
         )
 
-    def table_status(self, table: Table, control: ControlState) -> TableStatus:
+    def _table_status(self, table: Table, control: ControlState) -> TableStatus:
         ack, position, lsn = control.acks.get(table.oid), control.positions[table.oid], applied_lsn(table, control)
         is_current = ack is not None and ack.generation == table.generation
         copies, problem = table.live_copies.values(), problem_of(table, control)

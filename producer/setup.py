@@ -92,6 +92,7 @@ class Setup:
             identify(settings, replication, stored_state(self._kafka, settings.name).pipeline)
             slot = idle_slot(connection, settings.slot_name)
 
+            settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             own_topics = control_topic(settings.name), copy_topic(settings.name)
             undo.callback(_remove_topics, topics, set(own_topics) - list_topics(self._kafka))
             topics.ensure(own_topics[:1], 1, CONTROL_CONFIG)
@@ -121,7 +122,7 @@ class Setup:
         sign = sign_of_restore(replication, state, slot)
         has_restarted = state.pipeline.server != identify_server(replication)
         if slot and not (sign or slot.is_lost or self._skips_wal) and has_restarted:
-            if not replays_alike(self._settings, state.cut, slot, self._stop):
+            if not replays_alike(self._settings, connection, state.cut, slot, self._stop):
                 sign = "its WAL holds other transactions than the pipeline has read"
             idle_slot(connection, self._settings.slot_name)
         position = format_lsn(state.cut.lsn)

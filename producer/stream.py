@@ -72,7 +72,6 @@ class Stream:
         connection = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
         start = setup.prepare(self._topics, connection)
         desk.has_slot.set()
-        settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._pipeline, self._writer = start.pipeline, start.writer
         self.confirmed = start.confirmed
         self.mirror = stack.enter_context(closing(Mirror(kafka, settings.name)))
@@ -92,7 +91,9 @@ class Stream:
         self._registry.mend_gaps(start.gap)
         # The epoch must be stored before any event carries its number.
         self._cut(Scanner(start.cut.lsn).scan(bytearray(), []))
-        self._replication = stack.enter_context(closing(ReplicationStream(settings, start.cut.lsn, desk.stop)))
+        self._replication = stack.enter_context(
+            closing(ReplicationStream(settings, connection, start.cut.lsn, desk.stop))
+        )
         # The server would skip to the slot's position without a word.
         if (slot := find_slot(connection, settings.slot_name)) and slot.confirmed > start.cut.lsn:
             cause = f"Someone moved the slot {settings.slot_name}"

@@ -8,8 +8,9 @@ from schemas.columns import Shape
 from schemas.control import Table, Trait
 from schemas.control_state import ControlState
 from spark_apply.data_files import DataFile, candidates, count_rows, has_key_range
+from spark_apply.errors import BrokenGenerationError
 from spark_apply.fold import Summary, fold, replaced_rows, summarise
-from spark_apply.lake import BrokenGenerationError, LakeTable, Progress
+from spark_apply.lake import LakeTable, Progress
 from spark_apply.lake_schema import files_stay_valid
 from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader, Span

@@ -14,11 +14,8 @@ from schemas.lsn import format_lsn
 from schemas.problems import Code, Problem
 from spark_apply.data_files import DataFile, count_rows
 from spark_apply.delta_table import DeltaTable
+from spark_apply.errors import BrokenGenerationError
 from spark_apply.table_folder import TableFolder
-
-
-class BrokenGenerationError(Exception):
-    """The stream cannot make this table right; a new copy can."""
 
 
 @dataclass(frozen=True)

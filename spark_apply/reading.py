@@ -16,7 +16,7 @@ from schemas.control import Copy, Pipeline, Position, Table, Trait
 from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
 from schemas.lsn import Lsn
 from schemas.names import copy_topic
-from spark_apply.lake import BrokenGenerationError
+from spark_apply.errors import BrokenGenerationError
 from spark_apply.memory import Breaker, Memory
 from spark_apply.rows import conform_avro, from_avro, text
 

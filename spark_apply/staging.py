@@ -7,7 +7,8 @@ from pathlib import Path
 from schemas.control import Copy, Staged
 from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile, count_rows
-from spark_apply.lake import BrokenGenerationError, LakeTable
+from spark_apply.errors import BrokenGenerationError
+from spark_apply.lake import LakeTable
 from spark_apply.reading import KafkaReader
 from spark_apply.table_folder import sync
 

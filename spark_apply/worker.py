@@ -14,7 +14,8 @@ from schemas.settings import Settings
 from spark_apply.apply import apply_table
 from spark_apply.compaction import compact, worth_merging
 from spark_apply.diagnosis import diagnose
-from spark_apply.lake import BrokenGenerationError, LakeTable
+from spark_apply.errors import BrokenGenerationError
+from spark_apply.lake import LakeTable
 from spark_apply.lake_schema import files_stay_valid
 from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader

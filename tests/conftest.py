@@ -30,6 +30,8 @@ types = { amount = "double", code = "short", at = "string", exact = "decimal(5,1
 def pytest_addoption(parser):
     parser.addoption("--model-seed", type=int, default=1, help="The seed of the model test.")
     parser.addoption("--model-minutes", type=float, default=0, help="Keep the model test going for this long.")
+    parser.addoption("--fault-seed", type=int, default=1, help="The seed of the random faults.")
+    parser.addoption("--faults", type=int, default=0, help="Strike this many random faults, in place of each once.")
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from psycopg import sql
 from producer.catalog import Catalog
 from producer.postgres import connect
 from producer.shaping import ShapeBuilder
+from producer.subject import Subject
 from producer.vetting import Access, vet
 from schemas.columns import Shape
 from schemas.control_state import load_record
@@ -28,7 +29,6 @@ from tests.test_types import LOOKALIKE_VECTOR
 from walbrook.comparison import settling
 from walbrook.comparison.compare import compare
 from walbrook.comparison.result import Comparison
-from walbrook.comparison.subject import Subject
 
 # A value of each type, and the nearest other one.
 EVERYDAY = {

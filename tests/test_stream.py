@@ -67,7 +67,7 @@ def test_a_transaction_that_is_open_when_its_table_joins_is_not_missed(schema):
     with schema.database.connect() as writer, writer.transaction():
         writer.execute(f"insert into {schema.name}.t values (2, 'early')")
         schema.follow()
-        eventually(lambda: "open transactions" in (schema.table()["waiting"] or ""))
+        eventually(lambda: f"of process {writer.info.backend_pid} (role " in (schema.table()["waiting"] or ""))
         assert schema.table()["state"] == "PENDING"
         writer.execute(f"insert into {schema.name}.t values (3, 'late')")
     assert schema.assert_equal()["t"]["rows"] == 3
@@ -143,9 +143,9 @@ def test_resync_swaps_a_new_copy_in_with_one_commit(schema):
     assert "resync" in after["copy_reason"]
 
 
-def test_a_lake_table_that_someone_deleted_is_copied_again(schema):
+def test_an_idle_lake_table_that_someone_deleted_is_copied_again(schema):
     shutil.rmtree(schema.begin(TABLE)["t"]["path"])
-    assert schema.after("insert into t values (2, 'b')")["t"]["copies"] == 2
+    assert schema.assert_equal()["t"]["copies"] == 2
 
 
 def test_another_programs_table_is_left_alone(schema):
@@ -160,14 +160,20 @@ def test_another_programs_table_is_left_alone(schema):
     schema.assert_equal()
 
 
-def test_a_write_that_keeps_failing_stops_its_table_until_it_works(schema):
-    (file,) = Path(schema.begin(TABLE)["t"]["path"]).glob("*.parquet")
-    file.rename(aside := file.with_suffix(".aside"))
-    schema.play("update t set v = 'b'")
+def test_a_write_that_keeps_failing_stops_only_its_table_until_it_works(schema):
+    tables = schema.begin(TABLE + "create table u (id int primary key)")
+    (file,) = Path(tables["t"]["path"]).glob("*.parquet")
+    content = file.read_bytes()
+    file.write_bytes(bytes(len(content)))
+    schema.play("update t set v = 'b'; insert into u values (1)")
     assert "Writing the lake table failed" in schema.pipeline.settle().stderr
-    aside.rename(file)
+    problem = schema.table()["problem"]
+    assert (problem["code"], problem["class"], schema.table("u")["rows"]) == ("lake-write-failed", "transient", 1)
+    assert problem["failures"] >= 3 and problem["next_retry"] and problem["remedy"]
+    assert f"{schema.name}.t: [lake-write-failed, transient, " in schema.pipeline.cli("status").stdout
+    file.write_bytes(content)
     eventually(lambda: schema.table()["state"] == "STREAMING")
-    schema.assert_equal()
+    assert schema.assert_equal()["t"]["copies"] == 1
 
 
 def test_a_table_whose_events_kafka_has_dropped_is_copied_again(schema, services):

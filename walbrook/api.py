@@ -3,23 +3,27 @@
 import logging
 import socket
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Literal, Protocol
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
+from producer.diagnosis import diagnose
 from producer.service import Producer
 from schemas.errors import UsageError, WalbrookError
 from schemas.lsn import format_lsn
-from schemas.settings import Patterns
+from schemas.settings import Patterns, Settings
 from schemas.status import PipelineStatus, Status
 from walbrook.client import COMMAND_SECONDS
 from walbrook.removal import DropPlan
+from walbrook.reports import Update
+from walbrook.verifying.coordinator import Coordinator
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,31 @@ class _Patience(BaseModel):
 
 class _Choice(BaseModel):
     tables: Patterns = Field(min_length=1)
+
+
+class _Inquiry(BaseModel):
+    tables: Patterns = ()
+    timeout: float | None = Field(None, ge=0)
+    limit: int = Field(20, ge=0, le=10_000)
+
+
+async def _streamed(updates: Generator[Update, None, None]) -> StreamingResponse:
+    """An error before the first update still sets the status. If the caller goes away, the work stops."""
+    first = await run_in_threadpool(next, updates, None)
+
+    async def lines(update: Update | None) -> AsyncIterator[str]:
+        try:
+            while update:
+                yield update.model_dump_json() + "\n"
+                update = await run_in_threadpool(next, updates, None)
+            update = Update(is_last=True)
+        except Exception as error:
+            update = Update(error=str(error if isinstance(error, WalbrookError) else diagnose(error)))
+        finally:
+            updates.close()
+        yield update.model_dump_json() + "\n"
+
+    return StreamingResponse(lines(first), media_type="application/x-ndjson")
 
 
 def _error(code: int, message: str) -> JSONResponse:
@@ -74,7 +103,7 @@ def _guarded_app(host: str) -> FastAPI:
     return app
 
 
-def _app(pipeline: Pipeline, host: str) -> FastAPI:
+def _app(settings: Settings, pipeline: Pipeline, host: str) -> FastAPI:
     app = _guarded_app(host)
 
     @app.get("/status")
@@ -90,13 +119,24 @@ def _app(pipeline: Pipeline, host: str) -> FastAPI:
         getattr(pipeline.producer, action)(choice.tables, COMMAND_SECONDS)
         return status()
 
+    @app.post("/verify")
+    async def verify(asked: _Inquiry) -> Response:
+        return await _streamed(
+            Coordinator(settings, pipeline.producer, asked.tables, asked.timeout).verify(asked.limit)
+        )
+
+    @app.post("/versions")
+    async def versions(asked: _Inquiry) -> Response:
+        return await _streamed(Coordinator(settings, pipeline.producer, asked.tables, asked.timeout).versions())
+
     app.get("/drop")(pipeline.plan_drop)
     app.post("/drop")(pipeline.drop)
     return app
 
 
 class ApiServer:
-    def __init__(self, address: str, pipeline: Pipeline) -> None:
+    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
+        address = settings.listen
         host, port = address.split(":")
         try:
             listener = socket.create_server((host, int(port)))
@@ -106,7 +146,10 @@ class ApiServer:
                 f"Cannot listen on {address} ({cause}): stop what uses it, or give another --listen."
             ) from None
         config = uvicorn.Config(
-            _app(pipeline, host), log_config=None, headers=[("server", "walbrook")], timeout_graceful_shutdown=2
+            _app(settings, pipeline, host),
+            log_config=None,
+            headers=[("server", "walbrook")],
+            timeout_graceful_shutdown=2,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="api", daemon=True)

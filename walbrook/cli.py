@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from walbrook.commands import apply, check, demo, drop, run, status, tables, tail, wait
+from walbrook.commands import apply, check, demo, drop, run, status, tables, tail, verify, wait
 from walbrook.terminal import LogHandler, printable
 
 app = typer.Typer(
     help="Keeps Delta Lake tables equal to PostgreSQL tables.",
-    epilog="Exit status: 0 done; 1 a table is behind or stopped; 2 bad usage or settings; 3 cannot reach a service.",
+    epilog="Exit status: 0 done; 1 a table is behind, stopped or different; 2 bad usage; 3 cannot reach a service.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -28,6 +28,8 @@ for command in (
     check.check,
     status.status,
     wait.wait,
+    verify.verify,
+    verify.versions,
     tail.tail,
     drop.drop,
 ):

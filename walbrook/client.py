@@ -1,5 +1,8 @@
 """The commands' side of the HTTP API."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -35,14 +38,28 @@ class Client:
         return parse_lsn(self.request("POST", "/barrier", {"seconds": seconds})["lsn"])
 
     def request(self, method: str, path: str, body: Any = None) -> Any:
+        with self._response(method, path, body) as response:
+            return json.loads(response.read())
+
+    def stream(self, path: str, body: Any) -> Iterator[bytes]:
+        with self._response("POST", path, body) as response:
+            # Not `iter_lines`, which also splits at line separators that JSON leaves as they are.
+            rest = b""
+            for chunk in response.iter_bytes():
+                *lines, rest = (rest + chunk).split(b"\n")
+                yield from lines
+
+    @contextmanager
+    def _response(self, method: str, path: str, body: Any) -> Iterator[httpx.Response]:
         try:
-            response = self._http.request(method, self._url.rstrip("/") + path, json=body)
+            with self._http.stream(method, self._url.rstrip("/") + path, json=body) as response:
+                if response.headers.get("server") != "walbrook":
+                    raise NotRunningError(f"Another program answers at {self._url}: correct --url.")
+                if response.is_error:
+                    message = json.loads(response.read())["message"]
+                    raise (UsageError if response.is_client_error else UnreachableError)(message)
+                yield response
         except httpx.InvalidURL:
             raise UsageError("Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083.") from None
         except httpx.TransportError:
             raise NotRunningError(f"Nothing answers at {self._url}: start `walbrook run`, or correct --url.") from None
-        if response.headers.get("server") != "walbrook":
-            raise NotRunningError(f"Another program answers at {self._url}: correct --url.")
-        if response.is_error:
-            raise (UsageError if response.is_client_error else UnreachableError)(response.json()["message"])
-        return response.json()

@@ -68,7 +68,7 @@ class Supervisor:
 
     def run(self) -> None:
         try:
-            with closing(ApiServer(self._settings.listen, self)), ExitStack() as services:
+            with closing(ApiServer(self._settings, self)), ExitStack() as services:
                 self._check()
                 with ExitStack() as stages:
                     self._start(services, stages)

@@ -12,15 +12,15 @@ def still_behind(pipeline: PipelineStatus, lsn: Lsn) -> str | None:
     behind = [table for table in pipeline.tables if not table.has_reached(lsn)]
     stopped = [table for table in behind if table.state in (TableState.ERRORED, TableState.PAUSED)]
     if moving := [table for table in behind if table not in stopped]:
-        return pipeline.error or _list(moving)
+        return pipeline.error or describe_tables(moving)
     if parse_lsn(pipeline.batch_lsn or "0/0") < lsn:
         return pipeline.error or "The apply job has not reported yet: is it running?"
     if stopped:
-        raise WalbrookError(_list(stopped))
+        raise WalbrookError(describe_tables(stopped))
     return None
 
 
-def _list(tables: list[TableStatus]) -> str:
+def describe_tables(tables: list[TableStatus]) -> str:
     more = [f"And {len(tables) - _NAMED} more."] if len(tables) > _NAMED else []
     return " ".join([*map(_describe, tables[:_NAMED]), *more])
 

@@ -42,6 +42,10 @@ class Database:
     def connect(self):
         return psycopg.connect(self.plain_dsn(), autocommit=True, prepare_threshold=None)
 
+    def reconnect(self):
+        self.connection.close()
+        self.connection = self.connect()
+
     def run(self, script, parameters=None):
         return self.connection.execute(script, parameters)
 

@@ -13,6 +13,7 @@ from schemas.errors import UnreachableError
 from schemas.names import display_name
 from schemas.settings import Settings
 from tests.support.lake import LakeRows, SourceRows
+from walbrook import verify
 from walbrook.client import Client
 from walbrook.commands.wait import wait_for_lake
 
@@ -88,6 +89,9 @@ class Pipeline:
         done = self.cli("wait", "--timeout", 120)
         assert done.returncode in (0, 1) and "still behind" not in done.stderr, done.stderr
         return done
+
+    def verify(self, tables=(), **options):
+        return verify(tables, url=self.address, timeout=120, **options)
 
     def change_tables(self, action, patterns):
         self._client.request("POST", f"/tables/{action}", {"tables": patterns})

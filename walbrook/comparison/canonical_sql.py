@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from psycopg import sql
 
 from producer.source import PgType
+from producer.subject import Subject
 from producer.typemap import STRING, map_type
 from schemas.columns import Column, ColumnType, Kind
-from walbrook.comparison.subject import Subject
 
 INTEGERS = (Kind.SHORT, Kind.INTEGER, Kind.LONG)
 _CASTS = {

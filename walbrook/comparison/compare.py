@@ -1,13 +1,14 @@
 """A comparison in three passes, each over fewer rows: screening, settling and naming."""
 
+from producer.subject import Subject
 from walbrook.comparison.lake import Lake, LakeError
 from walbrook.comparison.naming import name_differences
 from walbrook.comparison.ranges import plan_ranges
 from walbrook.comparison.result import Comparison
+from walbrook.comparison.scanner import Scanner
 from walbrook.comparison.screening import screen
 from walbrook.comparison.settling import settle
 from walbrook.comparison.sides import LakeSide, SourceSide
-from walbrook.comparison.subject import Scanner, Subject
 
 
 def compare(subject: Subject, scanner: Scanner, most_named: int) -> Comparison:

@@ -12,9 +12,9 @@ from deltalake import DeltaTable, QueryBuilder
 
 from producer.encoding.kernel import Ints
 from producer.postgres import first_line
+from producer.subject import Subject
 from spark_apply.lake_schema import delta_schema
 from walbrook.comparison.rows import Rows, arrow_schema
-from walbrook.comparison.subject import Subject
 
 _BATCH_BYTES = 8 << 20
 _BATCH_VALUES = 1 << 20

@@ -7,11 +7,11 @@ import numpy as np
 from psycopg import sql
 
 from producer.encoding.kernel import Ints
+from producer.subject import Subject
 from walbrook.comparison import canonical_sql
 from walbrook.comparison.canonical import digests
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.rows import Rows
-from walbrook.comparison.subject import Subject
 
 RANGES = 1 << 12
 

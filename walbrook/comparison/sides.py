@@ -14,15 +14,16 @@ from psycopg import sql
 
 from producer.encoding.encoder import Encoder, avro_long
 from producer.encoding.kernel import Ints
-from producer.postgres import Connection, drain_copy_data, run_until_stopped, wait_for_data
+from producer.postgres import Connection, copy_out
 from producer.source import Name
+from producer.subject import Subject
 from schemas.columns import MAX_PRECISION, Column, ColumnType, Kind, Shape
 from schemas.events import AvroSchema, read_avro, row_schema
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import Ranges
 from walbrook.comparison.rows import Rows, arrow_schema
+from walbrook.comparison.scanner import Scanner, T
 from walbrook.comparison.screening import Mask
-from walbrook.comparison.subject import Scanner, Subject, T
 
 _BATCH_BYTES = 1 << 20
 _RANGE = Column(0, "range", ColumnType(Kind.INTEGER))
@@ -70,17 +71,8 @@ class SourceSide:
         query = sql.SQL("copy (select {} from only {} t where ({}) and {} = any({}::int[])) to stdout" + unconverted)
         number, numbers = self._ranges.in_sql, np.flatnonzero(chosen).tolist()
         command = query.format(sql.SQL(", ").join([*names, number]), heap.identifier, pages, number, numbers)
-        run_until_stopped(connection, command, threading.Event())
-
-        results, text, ends, more = list[T](), bytearray(), list[int](), True
-        while more:
-            more = drain_copy_data(connection, text, ends, _BATCH_BYTES)
-            if len(text) >= _BATCH_BYTES or (ends and not more):
-                results.append(reduce(*self._decode(heap, text, len(ends))))
-                text, ends = bytearray(), []
-            elif more:
-                wait_for_data(connection, 0.1)
-        return results
+        batches = copy_out(connection, command, _BATCH_BYTES, threading.Event())
+        return [reduce(*self._decode(heap, text, count)) for text, count in batches]
 
     def _decode(self, heap: Name, text: bytearray, count: int) -> tuple[Rows, Ints]:
         body = b"".join((avro_long(count), self._encoder.lines(text, count).data, avro_long(0)))

@@ -1,27 +1,14 @@
-"""What is compared, and how its source is reached."""
+"""How a comparison reaches the source."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 from psycopg import sql
 
-from producer.encoding.encoder import Dialect
 from producer.postgres import Connection
-from producer.source import Name, PgType, SourceTable
-from schemas.columns import Shape
+from producer.source import Name
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Subject:
-    source: SourceTable
-    types: Mapping[int, PgType]
-    shape: Shape
-    dialect: Dialect
-    path: str
-    version: int
 
 
 class Scanner(Protocol):

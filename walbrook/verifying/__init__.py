@@ -1,0 +1,1 @@
+"""The side of `verify` and `versions` that runs beside the producer."""
