@@ -33,6 +33,10 @@ _SESSION = {
     "default_transaction_read_only": "off",
     "synchronous_commit": "local",
     "jit": "off",
+    # So that the server frees the locks and the snapshot of a machine that has died.
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "4",
 }
 _DEFAULTS = {
     "application_name": "walbrook",

@@ -16,10 +16,12 @@ from producer.source import Name
 from schemas.settings import Settings
 
 _LOOK_SECONDS = 0.25
+# A cancel does not reach a session that waits for a slow network, so that one is ended.
 _GIVE_WAY = """
-select pg_cancel_backend(reader) from unnest(%s::int[]) reader where reader in (
-    select unnest(pg_blocking_pids(pid)) from pg_locks
-    where not granted and mode = 'AccessExclusiveLock' and waitstart < now() - interval '250 ms')
+select case when waitstart < now() - interval '1 s' then pg_terminate_backend(reader) else pg_cancel_backend(reader) end
+from pg_locks, unnest(pg_blocking_pids(pid)) reader
+where not granted and mode = 'AccessExclusiveLock' and waitstart < now() - interval '250 ms' and reader = any(%s::int[])
+  and reader in (select pid from pg_locks held where held.granted and held.relation = pg_locks.relation)
 """
 
 

@@ -12,8 +12,8 @@ from tests.support.services import start_services
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
-# No JVM here lives long enough to gain from the optimising compiler.
-os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+# No JVM here lives long enough to gain from the optimising compiler. Without it, the code cache is too small.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m")
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"
@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption("--model-minutes", type=float, default=0, help="Keep the model test going for this long.")
     parser.addoption("--fault-seed", type=int, default=1, help="The seed of the random faults.")
     parser.addoption("--faults", type=int, default=0, help="Strike this many random faults, in place of each once.")
+    parser.addoption("--fault-names", default="", help="Strike only the faults whose names match this.")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,141 @@
+"""A bank's database, `walbrook run` with its own Kafka node, and a proxy between the two."""
+
+import os
+import random
+import subprocess
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import psutil
+from confluent_kafka.admin import AdminClient
+
+from schemas.errors import WalbrookError
+from schemas.kafka import client_config
+from tests.faults.bank import SETUP, TOTALS, Auditor, Teller, total
+from tests.support.database import Database
+from tests.support.pipeline import Pipeline, eventually
+from tests.support.proxy import Proxy
+from tests.support.server import Server, is_alive
+from walbrook import consistent_versions
+
+STALL_SECONDS = 6
+_SERVER = {"logical_decoding_work_mem": "64kB", "deadlock_timeout": "100ms", "wal_sender_timeout": "5s"}
+_PROGRAMS = {"kafka": "kafka.Kafka", "job": "spark_apply.job", "driver": "org.apache.spark.deploy.SparkSubmit"}
+
+
+class World:
+    def __init__(self, stack, home, seed, *, own_disk=False):
+        self.random, self.home, self.auditor = random.Random(seed), home, Auditor()
+        self.server = stack.enter_context(closing(Server(_SERVER)))
+        self.proxy = stack.enter_context(closing(Proxy(self.server.port)))
+        self.database = Database(self.server.dsn)
+        self.database.run(SETUP)
+        if own_disk:
+            stack.enter_context(_small_disk(home / "lake"))
+        source = self.database.dsn.replace(f":{self.server.port}/", f":{self.proxy.port}/")
+        flags = [
+            "--source",
+            source,
+            "--stall-timeout",
+            STALL_SECONDS,
+            "--max-copy-rate",
+            "1MB",
+            "--spark-memory",
+            "2GB",
+        ]
+        self.pipeline = stack.enter_context(closing(Pipeline(self.database, None, home, "public.*", *flags)))
+        self.tellers = [stack.enter_context(closing(Teller(self.database, self.random.random()))) for _ in range(2)]
+        self.pipeline.start()
+        self.check()
+
+    @property
+    def run(self):
+        return psutil.Process(self.pipeline.process.pid)
+
+    def processes(self, program):
+        found = []
+        for process in self.run.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (_PROGRAMS[program] in process.cmdline() and is_alive(process))
+        return found
+
+    def process(self, program):
+        return eventually(lambda: self.processes(program))[0]
+
+    @property
+    def kafka(self):
+        return AdminClient(client_config(self.pipeline.status()["kafka"]))
+
+    def table(self, name):
+        return self.pipeline.tables()["public", name]
+
+    def folder(self, name):
+        return self.pipeline.lake / "public" / name
+
+    def copies(self):
+        return {name: table["copies"] for (_, name), table in self.pipeline.tables().items()}
+
+    def let_work(self, transfers=20):
+        goal = sum(teller.transfers for teller in self.tellers) + transfers
+        eventually(lambda: sum(teller.transfers for teller in self.tellers) >= goal)
+
+    def reach(self, moment):
+        """Returns at that moment, as an outsider can tell it."""
+        if moment == "copy":
+            self.pipeline.change_tables("resync", "public.archive")
+            eventually(lambda: (self.table("archive")["copying"] or {}).get("rows"))
+        elif moment == "stream":
+            self.let_work(self.random.randrange(1, 30))
+        else:
+            # A commit writes its data files first, and its entry in the log just before the ack.
+            folder = self.folder(self.random.choice(list(TOTALS)))
+            folder, suffix = (folder, ".parquet") if moment == "commit" else (folder / "_delta_log", ".json")
+            before, deadline = set(os.listdir(folder)), time.monotonic() + 120  # noqa: PTH208
+            while not any(name.endswith(suffix) for name in set(os.listdir(folder)) - before):  # noqa: PTH208
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+
+    def check(self):
+        """It recovers with no help, equals the source while the tellers go on, and every version balances."""
+        failures = []
+
+        def has_recovered():
+            assert self.pipeline.process.poll() is None, self.pipeline.log.read_text()[-2000:]
+            try:
+                return consistent_versions(url=self.pipeline.address, timeout=20)
+            except WalbrookError as error:
+                failures.append(error)
+
+        try:
+            versions = eventually(has_recovered, 300)
+        except AssertionError as error:
+            raise AssertionError(f"No recovery: {failures[-1:]}") from error
+        assert sum(total(each.path, "owed", each.version) for each in map(versions.__getitem__, _LENDERS)) == 0
+        report = self.pipeline.verify()
+        assert {each.table: each.verdict for each in report.tables} == dict.fromkeys(TOTALS, "equal"), report
+        self.audit()
+        assert [len(self.processes(program)) for program in _PROGRAMS] == [1, 1, 1]
+
+    def audit(self):
+        for name in TOTALS:
+            self.auditor.check_every_version(name, self.folder(name))
+
+    def check_at_rest(self):
+        """Without `verify`, whose word the other checks take."""
+        for teller in self.tellers:
+            teller.close()
+        self.pipeline.assert_equal("public")
+        self.audit()
+
+
+_LENDERS = ("public.accounts", "public.wallets")
+
+
+@contextmanager
+def _small_disk(folder):
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    folder.mkdir()
+    with ExitStack() as stack:
+        subprocess.run([*sudo, "mount", "-t", "tmpfs", "-o", f"size=2g,uid={os.geteuid()}", "none", folder], check=True)
+        stack.callback(subprocess.run, [*sudo, "umount", "--lazy", folder], check=True)
+        yield
