@@ -34,7 +34,7 @@ if ! have uv; then
     python3 -m pip --version >/dev/null 2>&1 || install_package python3-pip python3-pip python
     python3 -m pip install --quiet --disable-pip-version-check --target .tools uv
 fi
-uv sync --inexact ${UV_SYNC_FLAGS:-}
+uv sync --inexact --compile-bytecode ${UV_SYNC_FLAGS:-}
 if ! .venv/bin/python -c 'from infra.postgres_server import find_programs; find_programs()' 2>/dev/null; then
     install_package postgresql "postgresql-server postgresql-contrib" postgresql@18
 fi

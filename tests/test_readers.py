@@ -8,6 +8,7 @@ from pathlib import Path
 import duckdb
 import duckdb_extension_delta
 import polars as pl
+from deltalake import DeltaTable
 
 from infra import spark
 from infra.jars import SPARK, resolve
@@ -33,10 +34,12 @@ from pyspark.sql import SparkSession
 spark = (SparkSession.builder.config("spark.sql.extensions", "io.delta.sql.DeltaSparkSessionExtension")
          .config("spark.sql.catalog.spark_catalog", "org.apache.spark.sql.delta.catalog.DeltaCatalog").getOrCreate())
 print(json.dumps([spark.sql(sys.argv[1].format(f"delta.`{path}`")).collect() for path in sys.argv[2:]]))
+for path in sys.argv[2:]:
+    spark.sql(f"optimize delta.`{path}`")
 """
 
 
-def test_four_readers_agree(schema, tmp_path):
+def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_path):
     schema.begin(
         f"""create table plain {COLUMNS}; create table parted {COLUMNS} partition by hash (id);
             create table p0 partition of parted for values with (modulus 2, remainder 0);
@@ -59,3 +62,8 @@ def test_four_readers_agree(schema, tmp_path):
     command = [sys.executable, "-c", SPARK_READER, QUERY, *paths]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
+
+    assert [DeltaTable(path).history(1)[0]["operation"] for path in paths] == ["OPTIMIZE"] * 2
+    copies = [table["copies"] for table in schema.assert_equal().values()]
+    tables = schema.after("update plain set note = 'later' where id < 3; update parted set note = 'later' where id < 3")
+    assert [table["copies"] for table in tables.values()] == copies

@@ -13,7 +13,7 @@ from deltalake import DeltaTable
 from tests.support.lake import query_lake
 
 ACCOUNTS, WALLETS, ARCHIVED = 400, 100, 30_000
-TOTALS = {"accounts": 1000 * ACCOUNTS, "wallets": 1000 * WALLETS, "archive": 1000 * ARCHIVED, "ledger": 0}
+TOTALS = {"accounts": 1000 * ACCOUNTS, "wallets": 1000 * WALLETS, "archive": 1000 * ARCHIVED}
 
 SETUP = f"""
 create sequence numbers start 1000000;
@@ -25,14 +25,12 @@ alter table wallets replica identity full;
 insert into wallets select 1000, 0 from generate_series(1, {WALLETS});
 create table archive (id bigint primary key, balance bigint, note text);
 insert into archive select n, 1000, md5(n::text) from generate_series(1, {ARCHIVED}) n;
-create table ledger (id bigint, side int, balance bigint, primary key (id, side));
 """
 _WALLET = "ctid = (select ctid from wallets offset {} limit 1)"
 # One transaction each, with its weight. A lock keeps two from picking the same wallet.
 _TRANSFERS = {
     """update accounts set balance = balance - {amount} where holder = {a};
-       update accounts set balance = balance + {amount} where holder = {b};
-       insert into ledger select id, side, side * {amount} from nextval('numbers') id, unnest(array[-1, 1]) side""": 8,
+       update accounts set balance = balance + {amount} where holder = {b}""": 8,
     f"""select pg_advisory_xact_lock(1);
         update wallets set balance = balance - {{amount}} where {_WALLET.format("{w}")};
         update wallets set balance = balance + {{amount}} where {_WALLET.format("{v}")}""": 4,
@@ -43,7 +41,10 @@ _TRANSFERS = {
     """with closed as (delete from archive where id = {x} returning *)
        insert into archive select id, balance, note || '.' from closed""": 1,
     "update accounts set id = nextval('numbers') where holder = {a}": 1,
-    "delete from ledger where id in (select id from ledger order by id limit 12)": 1,
+    """update archive set balance = balance - {amount} where id = {x};
+       insert into archive values (nextval('numbers'), {amount})""": 1,
+    f"""with closed as (delete from archive where id > {ARCHIVED} returning balance)
+        update archive set balance = balance + (select coalesce(sum(balance), 0) from closed) where id = {{x}}""": 0.3,
     # Large enough for the server to stream it, with a part that is rolled back.
     """update archive set balance = balance + (id % 2 * 2 - 1) where id >= {z} and id < {z} + 600;
        savepoint mistake; update archive set balance = 0 where id >= {z} and id < {z} + 600;
@@ -63,7 +64,7 @@ class Teller(threading.Thread):
     def run(self):
         while not self._closing.wait(0.05):
             with suppress(psycopg.OperationalError), self._database.connect() as connection:
-                while not self._closing.wait(0.04):
+                while not self._closing.wait(0.08):
                     connection.execute(f"begin isolation level repeatable read; {self._transfer()}; commit")
                     self.transfers += 1
 

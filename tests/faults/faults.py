@@ -1,5 +1,6 @@
 """Each fault strikes a running world, and undoes only what it must, such as a freeze. Then the world is checked."""
 
+import json
 import os
 import shutil
 import time
@@ -280,6 +281,18 @@ def lake_table_deleted(world):
     world.reach(world.random.choice(MOMENTS[1:]))
     shutil.rmtree(world.folder(name), ignore_errors=True)
     return [name]
+
+
+@fault
+def outside_commit_gets_in_first(world):
+    """One that changes no rows, between our files and our commit."""
+    for _ in range(2):
+        world.reach("commit")
+        for log in (world.folder(name) / "_delta_log" for name in TOTALS):
+            (draft := log / ".outside").write_text(json.dumps({"commitInfo": {"operation": "VACUUM START"}}) + "\n")
+            with suppress(FileExistsError):
+                os.link(draft, log / f"{int(max(log.glob('0*.json')).stem) + 1:020}.json")
+            draft.unlink()
 
 
 @fault

@@ -16,7 +16,7 @@ from tests.support.database import Database
 from tests.support.pipeline import Pipeline, eventually
 from tests.support.proxy import Proxy
 from tests.support.server import Server, is_alive
-from walbrook import consistent_versions
+from walbrook import verify
 
 STALL_SECONDS = 6
 _SERVER = {"logical_decoding_work_mem": "64kB", "deadlock_timeout": "100ms", "wal_sender_timeout": "5s"}
@@ -75,7 +75,7 @@ class World:
     def copies(self):
         return {name: table["copies"] for (_, name), table in self.pipeline.tables().items()}
 
-    def let_work(self, transfers=20):
+    def let_work(self, transfers=10):
         goal = sum(teller.transfers for teller in self.tellers) + transfers
         eventually(lambda: sum(teller.transfers for teller in self.tellers) >= goal)
 
@@ -97,22 +97,25 @@ class World:
 
     def check(self):
         """It recovers with no help, equals the source while the tellers go on, and every version balances."""
-        failures = []
+        delays = []
 
         def has_recovered():
             assert self.pipeline.process.poll() is None, self.pipeline.log.read_text()[-2000:]
             try:
-                return consistent_versions(url=self.pipeline.address, timeout=20)
+                report = verify(url=self.pipeline.address, timeout=30)
             except WalbrookError as error:
-                failures.append(error)
+                delays.append(error)
+                return None
+            assert "different" not in [table.verdict for table in report.tables], report
+            delays.append(report)
+            return report.ok and len({table.lsn for table in report.tables}) == 1 and report.tables
 
         try:
-            versions = eventually(has_recovered, 300)
+            tables = eventually(has_recovered, 240)
         except AssertionError as error:
-            raise AssertionError(f"No recovery: {failures[-1:]}") from error
-        assert sum(total(each.path, "owed", each.version) for each in map(versions.__getitem__, _LENDERS)) == 0
-        report = self.pipeline.verify()
-        assert {each.table: each.verdict for each in report.tables} == dict.fromkeys(TOTALS, "equal"), report
+            raise AssertionError(f"No recovery: {delays[-1:]}") from error
+        assert {table.table: table.verdict for table in tables} == dict.fromkeys(TOTALS, "equal")
+        assert sum(total(each.path, "owed", each.version) for each in tables if each.table != "archive") == 0
         self.audit()
         assert [len(self.processes(program)) for program in _PROGRAMS] == [1, 1, 1]
 
@@ -126,9 +129,6 @@ class World:
             teller.close()
         self.pipeline.assert_equal("public")
         self.audit()
-
-
-_LENDERS = ("public.accounts", "public.wallets")
 
 
 @contextmanager
