@@ -83,7 +83,7 @@ def _with_events(
         if summary.unchanged and shape.key:
             _require_traceable(folded, span)
             older = stored and replaced_rows(stored, folded, shape, summary, *row_columns(shape))
-            rows = rows_to_add(folded, older, shape, summary.unchanged, breaker)
+            rows = rows_to_add(folded, older, shape, summary, breaker)
         added = lake.delta.write(breaker(rows), shape) if summary.adds else []
         if stored:
             remaining = lake.delta.without(touched, replaced_rows(stored, folded, shape, summary, "file", "position"))

@@ -67,6 +67,7 @@ class Summary:
     highest_lsn: Lsn | None
     adds: int
     takes: int
+    moves: int  # updates that change a key
     # Of the changes that take:
     parts: list[int]
     lowest_key: Any  # in the first key column
@@ -83,6 +84,7 @@ def summarise(folded: DataFrame, shape: Shape, *, key_range: bool) -> Summary:
         "max(lsn)",
         "count_if(adds)",
         "count_if(takes > 0)",
+        "count_if(live and removes and op = 'update')",
         "collect_set(if(takes > 0, part, null))",
         f"min({key}) as lowest",
         f"max({key}) as highest",

@@ -5,23 +5,22 @@ survives key changes, so events are grouped by origin: the insert, or the lake's
 begins.
 """
 
-from collections.abc import Sequence
-
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from schemas.columns import Shape
+from spark_apply.fold import Summary
 from spark_apply.memory import Breaker
 from spark_apply.rows import identity, rescued_map, row_columns, text
 
 
 def rows_to_add(
-    folded: DataFrame, replaced: DataFrame | None, shape: Shape, left_out: Sequence[int], breaker: Breaker
+    folded: DataFrame, replaced: DataFrame | None, shape: Shape, summary: Summary, breaker: Breaker
 ) -> DataFrame:
     """`replaced` holds the lake's rows in which the histories may begin."""
-    ids = [column.id for column in shape.columns if column.id in left_out]
+    ids = [column.id for column in shape.columns if column.id in summary.unchanged]
     names = {column.id: text(column.name) for column in shape.columns}
-    sources = _with_origin(folded.where("live"), shape)
+    sources = _with_origin(folded.where("live"), shape, summary.moves)
     if replaced is not None:
         # The lake's row is the first event of its history.
         facts = ("-1L as lsn", "0L as ordinal", "false as adds", "cast(array() as array<int>) as unchanged")
@@ -52,20 +51,19 @@ def _stay(shape: Shape, began: str) -> str:
     return f"named_struct({key}, 'began', cast({began} as struct<lsn: long, ordinal: long>))"
 
 
-def _with_origin(changes: DataFrame, shape: Shape) -> DataFrame:
+def _with_origin(changes: DataFrame, shape: Shape, moves: int) -> DataFrame:
     arrives = "not removes and (op = 'insert' or has_old)"
     history = f"partition by {', '.join(identity(shape))} order by lsn, ordinal, removes desc rows unbounded preceding"
     began = f"last(if({arrives}, struct(lsn, ordinal), null), true) over ({history})"
     stays = changes.selectExpr("*", f"{began} as began").selectExpr("*", f"{_stay(shape, 'began')} as stay")
-
-    moves = stays.where("op = 'update' and has_old").groupBy("lsn", "ordinal")
-    links = moves.agg(F.expr("max(if(removes, null, stay)) as moved"), F.expr("max(if(removes, stay, null)) as first"))
-    links = _to_first_stay(links.select("moved", "first"))
-    return (
-        stays.where("not removes")
-        .join(links, F.expr("stay = moved"), "left")
-        .selectExpr(*row_columns(shape), "lsn", "ordinal", "adds", "unchanged", "coalesce(first, stay) as origin")
-    )
+    rows, origin = stays.where("not removes"), "stay"
+    if moves:
+        pairs = stays.where("op = 'update' and has_old").groupBy("lsn", "ordinal")
+        sides = F.expr("max(if(removes, null, stay)) as moved"), F.expr("max(if(removes, stay, null)) as first")
+        links = pairs.agg(*sides).select("moved", "first")
+        rows = rows.join(_to_first_stay(links) if moves > 1 else links, F.expr("stay = moved"), "left")
+        origin = "coalesce(first, stay)"
+    return rows.selectExpr(*row_columns(shape), "lsn", "ordinal", "adds", "unchanged", f"{origin} as origin")
 
 
 def _to_first_stay(links: DataFrame) -> DataFrame:

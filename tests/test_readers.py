@@ -63,7 +63,7 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
 
-    assert [DeltaTable(path).history(1)[0]["operation"] for path in paths] == ["OPTIMIZE"] * 2
+    assert [next(iter(DeltaTable(path).history(1)))["operation"] for path in paths] == ["OPTIMIZE"] * 2
     copies = [table["copies"] for table in schema.assert_equal().values()]
     tables = schema.after("update plain set note = 'later' where id < 3; update parted set note = 'later' where id < 3")
     assert [table["copies"] for table in tables.values()] == copies

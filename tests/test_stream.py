@@ -146,6 +146,7 @@ def test_resync_swaps_a_new_copy_in_with_one_commit(schema):
 def test_an_idle_lake_table_that_someone_deleted_is_copied_again(schema):
     path = schema.begin(TABLE)["t"]["path"]
     eventually(lambda: not schema.table()["copying"])  # until then, Kafka has the first copy
+    schema.assert_equal()
     shutil.rmtree(path)
     assert schema.assert_equal()["t"]["copies"] == 2
 

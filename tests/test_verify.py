@@ -49,13 +49,15 @@ def test_it_names_what_differs_in_the_data_files_and_repairs_it(schema):
     path = schema.begin(
         "create table t (id int primary key, v text, w int); insert into t values (1, 'a', 1), (2, 'b', 2), (3, 'c', 3)"
     )["t"]["path"]
+    schema.after("delete from t where id = 1")
     (file,) = Path(path).glob("*.parquet")
-    rows = pq.read_table(file).sort_by("id")
+    rows = pq.read_table(file)
     rows = rows.set_column(0, "id", pa.array([1, 2, 4], pa.int32())).set_column(1, "v", pa.array(["a", "B", "c"]))
     pq.write_table(rows, file)
 
     found = schema.pipeline.cli("verify", name)
     assert found.returncode == 1, found.stderr
+    assert f"{file.name} is not the one that was committed. Of 2 rows: 1 changed" in found.stdout
     assert sorted(found.stdout.splitlines()[1:4]) == [
         '  changed id=2: v is "b" in the source and "B" in the lake',
         "  extra id=4",

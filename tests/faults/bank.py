@@ -13,13 +13,15 @@ from deltalake import DeltaTable
 from tests.support.lake import query_lake
 
 ACCOUNTS, WALLETS, ARCHIVED = 400, 100, 30_000
+CONTRACTS = 2  # accounts with a large value, which updates leave out
 TOTALS = {"accounts": 1000 * ACCOUNTS, "wallets": 1000 * WALLETS, "archive": 1000 * ARCHIVED}
 
 SETUP = f"""
 create sequence numbers start 1000000;
 create table accounts (id bigint primary key, holder int unique, balance bigint, owed bigint, contract text);
 alter table accounts alter contract set storage external;
-insert into accounts select n, n, 1000, 0, repeat(md5(n::text), 100) from generate_series(1, {ACCOUNTS}) n;
+insert into accounts select n, n, 1000, 0, repeat(md5(n::text), case when n <= {CONTRACTS} then 100 else 1 end)
+from generate_series(1, {ACCOUNTS}) n;
 create table wallets (balance bigint, owed bigint);
 alter table wallets replica identity full;
 insert into wallets select 1000, 0 from generate_series(1, {WALLETS});
@@ -41,6 +43,7 @@ _TRANSFERS = {
     """with closed as (delete from archive where id = {x} returning *)
        insert into archive select id, balance, note || '.' from closed""": 1,
     "update accounts set id = nextval('numbers') where holder = {a}": 1,
+    "update accounts set id = nextval('numbers') where holder = 1": 0.1,
     """update archive set balance = balance - {amount} where id = {x};
        insert into archive values (nextval('numbers'), {amount})""": 1,
     f"""with closed as (delete from archive where id > {ARCHIVED} returning balance)

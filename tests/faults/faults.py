@@ -14,7 +14,7 @@ from confluent_kafka.admin import NewPartitions, NewTopic, OffsetSpec
 from deltalake import DeltaTable
 
 from infra.processes import free_port
-from tests.faults.bank import TOTALS
+from tests.faults.bank import CONTRACTS, TOTALS
 from tests.faults.world import STALL_SECONDS
 from tests.support.pipeline import WALBROOK, eventually, walbrook
 from tests.support.server import is_alive, kill
@@ -112,6 +112,7 @@ def stop_postgres_while_kafka_hangs(world):
         world.server.stop(seconds=5)
     world.server.start()
     world.database.reconnect()
+    world.database.run("update accounts set contract = md5(contract) where holder > %s", [CONTRACTS])
 
 
 @fault

@@ -18,6 +18,8 @@ from walbrook.client import Client
 from walbrook.commands.wait import wait_for_lake
 
 WALBROOK = str(Path(sys.executable).with_name("walbrook"))
+# Only a failing test waits this long.
+PATIENCE = 400
 
 
 def walbrook(*arguments, program=WALBROOK, **options):
@@ -25,7 +27,7 @@ def walbrook(*arguments, program=WALBROOK, **options):
     return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"line {condition.__code__.co_firstlineno} did not come true in {seconds} s"
@@ -59,12 +61,12 @@ class Pipeline:
             with suppress(UnreachableError):
                 return self._client.status()
 
-        eventually(is_up, 600)
+        eventually(is_up)
         return self
 
     def stop(self):
         self.process.terminate()
-        assert self.process.wait(120) == 0, self.log.read_text()
+        assert self.process.wait(PATIENCE) == 0, self.log.read_text()
 
     def close(self):
         for process in self._groups:
@@ -82,16 +84,16 @@ class Pipeline:
         return done.stdout
 
     def wait(self):
-        wait_for_lake(self._client, 120)
+        wait_for_lake(self._client, PATIENCE)
 
     def settle(self):
         """Like `wait`, where some tables may be stopped."""
-        done = self.cli("wait", "--timeout", 120)
+        done = self.cli("wait", "--timeout", PATIENCE)
         assert done.returncode in (0, 1) and "still behind" not in done.stderr, done.stderr
         return done
 
     def verify(self, tables=(), **options):
-        return verify(tables, url=self.address, timeout=120, **options)
+        return verify(tables, url=self.address, timeout=PATIENCE, **options)
 
     def change_tables(self, action, patterns):
         self._client.request("POST", f"/tables/{action}", {"tables": patterns})

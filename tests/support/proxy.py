@@ -1,6 +1,5 @@
 """A TCP proxy on loopback, whose connections can be cut or left to hang."""
 
-import select
 import socket
 import threading
 from contextlib import suppress
@@ -11,24 +10,33 @@ from infra.processes import LOOPBACK
 class Link(threading.Thread):
     def __init__(self, client, server):
         super().__init__(daemon=True)
-        self._peers = {client: server, server: client}
+        self._ends = client, server
         self._closed = threading.Event()
         self.is_stalled = False
         self.traffic = 0
 
     def run(self):
-        with suppress(OSError):
-            while not self._closed.is_set():
-                for end in select.select(self._peers, [], [], 0.05)[0]:
-                    if self.is_stalled:
-                        self._closed.wait()  # neither side hears of the other again, not even that it hung up
-                    elif data := end.recv(1 << 16):
-                        self._peers[end].sendall(data)
-                        self.traffic += len(data)
-                    else:
-                        self._closed.set()
-        for end in self._peers:
+        """Each direction has a thread, so that a side which does not read can still hang up."""
+        pumps = [threading.Thread(target=self._pump, args=ends, daemon=True) for ends in (self._ends, self._ends[::-1])]
+        for pump in pumps:
+            pump.start()
+        self._closed.wait()
+        for end in self._ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        for pump in pumps:
+            pump.join()
+        for end in self._ends:
             end.close()
+
+    def _pump(self, source, target):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and not self.is_stalled:
+                target.sendall(data)
+                self.traffic += len(data)
+        # When stalled, neither side hears of the other again, not even that it hung up.
+        if not self.is_stalled:
+            self.cut()
 
     def cut(self):
         self._closed.set()

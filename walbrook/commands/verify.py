@@ -86,7 +86,8 @@ def _lines(table: TableReport) -> Iterator[str]:
         yield f"{table}: equal, {found.source_rows:,} rows ({where})"
     else:
         now = "repaired, and now equal" if table.verdict is Verdict.REPAIRED else "DIFFERENT"
-        yield f"{table}: {now} ({where}). {found.problem or _counts(found)}"
+        counts = _counts(found) if found.source_rows or found.lake_rows else None
+        yield " ".join(filter(None, (f"{table}: {now} ({where}).", found.problem, counts)))
         yield from (f"  {_describe(difference)}" for difference in found.differences)
 
 

@@ -1,5 +1,8 @@
 """A comparison in three passes, each over fewer rows: screening, settling and naming."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 from producer.subject import Subject
 from walbrook.comparison.lake import Lake, LakeError
 from walbrook.comparison.naming import name_differences
@@ -13,7 +16,8 @@ from walbrook.comparison.sides import LakeSide, SourceSide
 
 def compare(subject: Subject, scanner: Scanner, most_named: int) -> Comparison:
     try:
-        return _compare_rows(subject, scanner, Lake(subject), most_named)
+        with TemporaryDirectory() as scratch:
+            return _compare_rows(subject, scanner, Lake(subject, Path(scratch)), most_named)
     except LakeError as error:
         return Comparison(problem=str(error), is_complete=False)
 
@@ -21,7 +25,7 @@ def compare(subject: Subject, scanner: Scanner, most_named: int) -> Comparison:
 def _compare_rows(subject: Subject, scanner: Scanner, lake: Lake, most_named: int) -> Comparison:
     ranges = plan_ranges(subject, lake)
     source_rows, lake_rows, suspect = screen(subject, scanner, lake, ranges)
-    result = Comparison(source_rows=int(source_rows.sum()), lake_rows=int(lake_rows.sum()))
+    result = Comparison(source_rows=int(source_rows.sum()), lake_rows=int(lake_rows.sum()), problem=lake.damage)
     if suspect.any():
         sides = SourceSide(subject, scanner, ranges), LakeSide(lake, ranges)
         found = settle(subject.shape, *sides, suspect, int((source_rows + lake_rows)[suspect].sum()), most_named)

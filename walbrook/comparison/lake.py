@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise, zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from producer.encoding.kernel import Ints
 from producer.postgres import first_line
 from producer.subject import Subject
 from spark_apply.lake_schema import delta_schema
+from walbrook.comparison.resized import resized_files, with_true_sizes
 from walbrook.comparison.rows import Rows, arrow_schema
 
 _BATCH_BYTES = 8 << 20
@@ -33,10 +35,14 @@ def _reading() -> Iterator[None]:
 
 
 class Lake:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, scratch: Path) -> None:
         self._schema = arrow_schema(subject.shape)
+        self.damage = None
         with _reading():
             self._table = DeltaTable(subject.path, version=subject.version)
+            if resized := resized_files(self._table, folder := Path(subject.path)):
+                self.damage = f"The file {resized[0]['path']} is not the one that was committed."
+                self._table = with_true_sizes(folder, subject.version, resized, scratch)
             stored = json.loads(self._table.schema().to_json())
         for found, wanted in zip_longest(_columns(stored), _columns(delta_schema(subject.shape)), fillvalue="nothing"):
             if found != wanted:

@@ -27,7 +27,7 @@ class Comparison(BaseModel):
     changed: int = 0
     is_complete: bool = True  # otherwise the three counts above are lower bounds
     differences: list[Difference] = []
-    problem: str | None = None  # of the whole table, whose rows are then not counted
+    problem: str | None = None  # of the table as a whole
 
     @property
     def is_equal(self) -> bool:

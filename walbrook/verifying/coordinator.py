@@ -105,6 +105,7 @@ class Coordinator:
         while not wait([found], 1).done:
             yield self._note_delay("The producer is inside a large transaction.")
         self._tables = self._producer.statuses(self._producer.once_stored(found, _STORE_SECONDS))
+        yield Update()  # the request was sound, whatever fails from here on
 
     def _await_copies(self) -> Iterator[Update]:
         """Returns once every table flows or has stopped, or the time is up."""
