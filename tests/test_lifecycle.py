@@ -7,6 +7,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+from deltalake import DeltaTable
+
 from schemas.kafka import list_topics
 from schemas.lsn import parse_lsn
 from tests.support.pipeline import WALBROOK, eventually, walbrook
@@ -83,9 +85,14 @@ def test_the_stages_run_apart_and_the_slot_waits_for_the_lake(services, database
     assert (late.returncode, pipeline.tables()["public", "t"]["queued_events"]) == (1, 1)
     assert confirmed(pipeline) <= before
 
-    pipeline.spawn([WALBROOK, "apply", *settings, "--spark-memory", "1GB"])
+    pipeline.spawn([WALBROOK, "apply", *settings, "--spark-memory", "1GB", "--lake-history", "0.001"])
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
     eventually(lambda: confirmed(pipeline) > before)
+
+    # The first version's file has been replaced, and goes once the history has passed.
+    path = pipeline.lake / "public/t"
+    eventually(lambda: set(map(str, path.glob("*.parquet"))) == set(DeltaTable(path).file_uris()))
+    assert pipeline.assert_equal("public")["t"]["copies"] == 1
 
     database.run("insert into t values (3, repeat('x', 40 << 20))")
     assert (

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import time
 from pathlib import Path
 
@@ -78,20 +77,26 @@ def test_two_thousand_small_commits(database, new_pipeline):
     database.run(
         "create table t (id int primary key, n int); insert into t select n, 0 from generate_series(1, 100000) n"
     )
-    pipeline = new_pipeline("public.t", "--cut-interval", 0.05, "--lake-history", 0.03).start()
+    pipeline = new_pipeline("public.t").start()
     path = Path(pipeline.assert_equal("public")["t"]["path"])
-    live, on_disk = [], []
-    for _ in range(8):
-        seconds = []
-        for _ in range(250):
-            began = time.monotonic()
-            database.run("update t set n = n + 1 where id in (select (random() * 1e5)::int from generate_series(1, 5))")
-            pipeline.wait()
-            seconds.append(time.monotonic() - began)
-        live.append(len(DeltaTable(path).file_uris()))
-        on_disk.append(sum(1 for _ in path.rglob("*")))
-        print(f"{statistics.median(seconds):.2f} s a commit, {live[-1]} live files, {on_disk[-1]} on disk", flush=True)
-    assert DeltaTable(path).version() > 2000 and max(live) < 40
-    # With nothing deleted, 2,000 commits leave 16,000.
-    assert max(on_disk) < 6000
+
+    def write_until(version):
+        database.run("update t set n = n + 1 where id in (select (random() * 1e5)::int from generate_series(1, 5))")
+        return (path / "_delta_log" / f"{version:020}.json").exists()
+
+    def files_on_disk():
+        return sum(len(files) for _, _, files in os.walk(path))
+
+    for version in range(250, 2001, 250):
+        began = time.monotonic()
+        eventually(lambda: write_until(version), 1000)  # noqa: B023
+        seconds, live = (time.monotonic() - began) / 250, len(DeltaTable(path).file_uris())
+        print(f"{version}: {seconds:.2f} s a commit, {live} live files, {files_on_disk()} on disk", flush=True)
+        assert live < 40
+    pipeline.stop()
+    pipeline.flags += ["--lake-history", "0.005"]
+    pipeline.start()
+    database.run("delete from t where id = 1")
+    eventually(lambda: files_on_disk() < 500)
+    print(f"Once the history has passed: {files_on_disk()} on disk")
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
