@@ -28,6 +28,8 @@ def diagnose(error: Exception) -> Problem:
             return Problem(
                 Code.SOURCE_EXHAUSTED, f"PostgreSQL is at a limit ({cause})", "free some, or raise the limit."
             )
+        case psycopg.Error() if is_undecodable(error):
+            return Problem(Code.STREAM_BROKEN, f"PostgreSQL cannot decode ({cause})", "every table is copied again.")
         case psycopg.Error():
             return Problem(Code.SOURCE_UNREACHABLE, f"PostgreSQL failed a request ({cause})", "check the server.")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):

@@ -155,7 +155,7 @@ class Follower:
         copies = (*self.table.live_copies.values(), *(job.progress for job in self._jobs))
         has_begun = any(part.floor for part in self.table.parts.values()) or any(copy.points for copy in copies)
         if has_begun or not self.notes.is_requested or self.notes.stop:
-            self.renew("`tables resync` asked for it", requested=True)
+            self.renew("`tables resync` or `verify --repair` asked for it", requested=True)
 
     def widen(self, columns: list[Column]) -> None:
         self.notes = replace(self.notes, widened=self.notes.widened.union(column.id for column in columns))
@@ -372,6 +372,8 @@ class Follower:
             waiting = "Waiting for a lock on the table, to publish it."
         elif failure and not self._jobs:
             waiting = "Waiting to try its copy again."
+        elif self.wants_copy and not self._jobs:
+            waiting = "Waiting for the copies of other tables."
         waiting = None if problem and problem.is_stopping else waiting
         if (problem, waiting) != (self.table.problem, self.table.waiting):
             self.table = replace(self.table, problem=problem, waiting=waiting)

@@ -122,7 +122,8 @@ def _login_problem(error: psycopg.Error, where: str) -> Problem:
     if "no password supplied" in cause:
         return Problem(Code.SOURCE_REFUSES, "PostgreSQL asks for a password", "give it in --source, or in PGPASSWORD.")
     if any(refusal in cause for refusal in _REFUSALS):
-        return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses the login ({cause})", "correct --source, or the role.")
+        remedy = "correct --source, or the role; `walbrook check` gives the SQL for a missing right."
+        return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses the login ({cause})", remedy)
     if any(limit in cause for limit in _LIMITS):
         return Problem(Code.SOURCE_EXHAUSTED, f"PostgreSQL is at a limit ({cause})", "free some, or raise the limit.")
     cause = f"Cannot reach PostgreSQL at {where} ({cause})"

@@ -1,5 +1,6 @@
 """The pipeline's tables, kept in step with the catalog."""
 
+import difflib
 import logging
 import threading
 import time
@@ -129,7 +130,9 @@ class Registry:
     def named(self, patterns: Sequence[str]) -> list[Follower]:
         for pattern in patterns:
             if not matching([pattern], self._names()):
-                raise UsageError(f"No table in the pipeline matches {pattern}: `walbrook status` lists them.")
+                near = difflib.get_close_matches(pattern, list(map(str, self._names())), n=1)
+                remedy = f"did you mean {near[0]}?" if near else "`walbrook status` lists them."
+                raise UsageError(f"No table in the pipeline matches {pattern}: {remedy}")
         return [self.followers[name.oid] for name in matching(patterns, self._names())]
 
     def look_again(self) -> None:

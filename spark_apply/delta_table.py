@@ -20,9 +20,8 @@ from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile
 from spark_apply.lake_schema import delta_schema, from_lake, partition_columns, to_lake
 from spark_apply.rows import text
-from spark_apply.table_folder import TableFolder, sync
+from spark_apply.table_folder import DOMAIN, TableFolder, sync
 
-_DOMAIN = "walbrook"
 _OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history"
 _RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
 _PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
@@ -109,7 +108,7 @@ class DeltaTable:
 
     def stored_progress(self) -> str | None:
         domains = self._jvm.to_java(self._snapshot.domainMetadata()) if self.exists else ()
-        return next((str(domain.configuration()) for domain in domains if domain.domain() == _DOMAIN), None)
+        return next((str(domain.configuration()) for domain in domains if domain.domain() == DOMAIN), None)
 
     @cached_property
     def files(self) -> list[DataFile]:
@@ -169,7 +168,7 @@ class DeltaTable:
         self, shape: Shape, actions: list[Any], progress: str, operation: Any, files: Collection[DataFile]
     ) -> None:
         """Makes the next version or fails: the session allows no second attempt on top of someone else's commit."""
-        mark = {"domainMetadata": {"domain": _DOMAIN, "configuration": progress, "removed": False}}
+        mark = {"domainMetadata": {"domain": DOMAIN, "configuration": progress, "removed": False}}
         txn, changes_metadata = self._transaction(shape), bool(self._new_properties(shape))
         if not self.is_current():
             raise OutsideCommitError

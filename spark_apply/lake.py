@@ -43,8 +43,8 @@ class LakeTable:
         self.folder.claim()
         stored = self.delta.stored_progress()
         self._progress = load_record(Progress, stored) if stored else None
-        since = range(self._progress.version + 1, self.delta.version + 1) if self._progress else ()
-        self._damage = "someone else changed the lake table" if any(map(self.folder.changes_data, since)) else None
+        was_changed = self._progress and self.folder.was_changed_by_others(self._progress.version)
+        self._damage = "someone else changed the lake table" if was_changed else None
         self._vacuumed = self.folder.work / "vacuumed"
         if not self._vacuumed.exists():
             self._vacuumed.touch()

@@ -93,6 +93,8 @@ class Scheduler:
         worker = self._workers[table.path]
         if table.path in self._running and not self._running[table.path].done():
             return None
+        if worker.withdraw_stale_ack():
+            self._send(f"ack/{table.oid}", worker.ack)
         step = worker.next_step(control, table)
         if step is None:
             return None

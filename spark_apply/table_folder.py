@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+DOMAIN = "walbrook"  # each of our commits stores its progress there
 _WORK_FOLDER, _LOG_FOLDER = "_walbrook", "_delta_log"
 _OUR_NAMES = re.compile(r"_delta_log|_partition=\d+|\.?(part-.*\.parquet|deletion_vector_.*\.bin)(\.crc)?")
 _LOG_FILE = re.compile(r"(\d{20})\.(json|checkpoint\..*parquet)")
@@ -54,11 +55,17 @@ class TableFolder:
     def sync_version(self, version: int) -> None:
         sync([*filter(Path.exists, self._files_of(version)), self._log])
 
-    def changes_data(self, version: int) -> bool:
-        """OPTIMIZE and VACUUM do not. A commit that has left the log may have."""
+    def was_changed_by_others(self, since: int) -> bool:
+        """Whether a later commit than that, and not Walbrook's, changes rows. OPTIMIZE and VACUUM do not."""
+        newest = max((int(path.stem) for path in self._log.glob(f"{'[0-9]' * 20}.json")), default=since)
+        return any(map(self._is_foreign_change, range(since + 1, newest + 1)))
+
+    def _is_foreign_change(self, version: int) -> bool:
         if not self._commit(version).exists():
-            return True
+            return True  # it may have been
         actions = self._actions(version)
+        if any(action.get("domainMetadata", {}).get("domain") == DOMAIN for action in actions):
+            return False
         return any(action[kind].get("dataChange") for action in actions for kind in ("add", "remove") if kind in action)
 
     def mend_log(self) -> None:

@@ -55,6 +55,13 @@ class TableWorker:
         is_sound = is_about_it and self.ack.broken_generation is None
         return is_sound and not position.held and self.ack.cut == position.cut
 
+    def withdraw_stale_ack(self) -> bool:
+        """Nothing vouches for a table that someone else has touched, until it has been opened again."""
+        is_stale = self._lake is not None and not self._lake.is_current()
+        if is_stale:
+            self.ack = replace(self.ack, generation=0, cut=0)
+        return is_stale
+
     def next_step(self, control: ControlState, table: Table) -> Step | None:
         position = control.positions[table.oid]
         if self._subject != (table.oid, table.generation):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from deltalake import DeltaTable
 
 from infra.postgres_server import find_programs
 from tests.support.lake import query_lake
@@ -33,6 +34,7 @@ def test_no_false_alarm_and_versions_agree_while_many_write(schema, tmp_path):
                 assert [table.verdict for table in report.tables] == ["equal", "equal"], report
                 assert len({table.lsn for table in report.tables}) == 1
                 versions = consistent_versions(tables, url=schema.pipeline.address)
+                assert f"{schema.name}.paid" in versions and "paid" not in versions
                 sums = [
                     query_lake(t.path, "select sum(n) as n from t", t.version)["n"][0].as_py() for t in versions.tables
                 ]
@@ -68,6 +70,13 @@ def test_it_names_what_differs_in_the_data_files_and_repairs_it(schema):
     assert (report["ok"], table["verdict"], table["comparison"]["changed"]) == (True, "repaired", 1)
     version = schema.assert_equal()["t"]["version"]
     assert f"{name}: version {version} of {path}\n" in schema.pipeline.must("versions", name)
+
+
+def test_it_does_not_vouch_for_a_version_that_someone_else_has_replaced(schema):
+    path = schema.begin("create table t (id int primary key); insert into t values (1), (2)")["t"]["path"]
+    DeltaTable(path).delete("id = 1")
+    (table,) = schema.pipeline.verify(f"{schema.name}.t").tables
+    assert (table.verdict, table.version, query_lake(path).num_rows) == ("equal", 2, 2)
 
 
 def test_it_says_which_tables_it_could_not_compare(schema):

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from producer.diagnosis import diagnose
 from producer.service import Producer
-from schemas.errors import UsageError, WalbrookError
+from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.lsn import format_lsn
 from schemas.settings import Patterns, Settings
 from schemas.status import PipelineStatus, Status
@@ -64,7 +64,8 @@ async def _streamed(updates: Generator[Update, None, None]) -> StreamingResponse
                 update = await run_in_threadpool(next, updates, None)
             update = Update(is_last=True)
         except Exception as error:
-            update = Update(error=str(error if isinstance(error, WalbrookError) else diagnose(error)))
+            known = error if isinstance(error, WalbrookError) else diagnose(error).error()
+            update = Update(error=str(known), is_outage=isinstance(known, UnreachableError))
         finally:
             updates.close()
         yield update.model_dump_json() + "\n"
@@ -94,7 +95,8 @@ def _guarded_app(host: str) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     def bad_request(_: Request, error: RequestValidationError) -> Response:
-        return _error(400, f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.")
+        first = error.errors()[0]
+        return _error(400, f"Bad {first['loc'][:2][-1]}: {first['msg'].removeprefix('Value error, ')}.")
 
     @app.exception_handler(HTTPException)
     def no_such_route(_: Request, error: HTTPException) -> Response:

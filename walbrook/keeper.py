@@ -18,7 +18,12 @@ class Keeper:
         self._child = child
         self._backoff = Backoff()
         self._started_at = time.monotonic()
-        self.problem: Problem | None = None  # while it is down
+        self._is_down = False
+
+    @property
+    def problem(self) -> Problem | None:
+        """From its death until it has recovered."""
+        return self._backoff.problem
 
     def tend(self) -> None:
         child = self._child
@@ -27,14 +32,14 @@ class Keeper:
         if exit_status == UsageError.exit_status:
             raise UsageError(child.last_words)
         if exit_status is None:
-            return
-        if self.problem is None:
             if time.monotonic() > self._started_at + _HEALTHY_SECONDS:
                 self._backoff.reset()
+            return
+        if not self._is_down:
             cause = f"{child.title} ended with status {exit_status}, and is started again"
             self._backoff.fail(Problem(Code.PROCESS_DIED, cause, f"see {child.log}."))
-            self.problem = self._backoff.problem
             log.warning("%s", self.problem)
-        if not self._backoff.seconds_left:
+        self._is_down = bool(self._backoff.seconds_left)
+        if not self._is_down:
             child.start()
-            self.problem, self._started_at = None, time.monotonic()
+            self._started_at = time.monotonic()

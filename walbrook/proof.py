@@ -58,7 +58,7 @@ def check_tables(
 def _updates(client: Client, path: str, body: Any, listen: Listener) -> Iterator[Update]:
     for update in map(Update.model_validate_json, client.stream(path, body)):
         if update.error:
-            raise WalbrookError(update.error)
+            raise (UnreachableError if update.is_outage else WalbrookError)(update.error)
         if update.is_last:
             return
         if update.doing:

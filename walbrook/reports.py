@@ -35,6 +35,9 @@ class Versions(BaseModel):
     def __getitem__(self, name: str) -> TableVersion:
         return {str(table): table for table in self.tables}[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in map(str, self.tables)
+
 
 class TableReport(TableVersion):
     verdict: Verdict
@@ -59,4 +62,5 @@ class Update(BaseModel):
     table: TableReport | None = None
     versions: Versions | None = None
     error: str | None = None
+    is_outage: bool = False
     is_last: bool = False

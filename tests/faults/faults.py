@@ -56,6 +56,7 @@ def _kill_child(program, world):
     victim, driver = world.process(program), world.process("driver")
     yield
     kill(victim)
+    eventually(lambda: (world.pipeline.status()["problem"] or {}).get("code") == "process-died")
     eventually(lambda: program == "kafka" or not is_alive(driver))
 
 

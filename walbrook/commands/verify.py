@@ -1,6 +1,7 @@
 """`walbrook verify` and `walbrook versions`."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, TypeAlias
@@ -18,6 +19,7 @@ from walbrook.proof import Listener, check_tables, find_versions
 from walbrook.reports import TableReport, Verdict
 from walbrook.terminal import messages, printable
 
+_SLOW_SECONDS = 5
 _Names: TypeAlias = Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")]
 _Timeout: TypeAlias = Annotated[float | None, typer.Option(min=0, help="Wait for the lake at most this many seconds.")]
 
@@ -74,8 +76,18 @@ def versions(
 
 @contextmanager
 def _spinner() -> Iterator[Listener]:
+    """Without a terminal, a line for each thing that takes long."""
+    doing_since, told = dict[str, float](), set[str]()
+
+    def listen(doing: str) -> None:
+        spinner.update(text := Text(printable(doing)))
+        is_slow = time.monotonic() > doing_since.setdefault(doing, time.monotonic()) + _SLOW_SECONDS
+        if is_slow and not messages.is_terminal and doing not in told:
+            told.add(doing)
+            messages.print(text, soft_wrap=True)
+
     with messages.status("Waiting for the lake") as spinner:
-        yield lambda doing: spinner.update(Text(printable(doing)))
+        yield listen
 
 
 def _lines(table: TableReport) -> Iterator[str]:

@@ -9,7 +9,7 @@ from contextlib import closing
 
 from producer.pins import Pinned
 from producer.service import Producer
-from schemas.errors import WalbrookError
+from schemas.errors import UnreachableError, WalbrookError
 from schemas.lsn import format_lsn
 from schemas.settings import Settings
 from schemas.status import TableState, TableStatus
@@ -119,14 +119,15 @@ class Coordinator:
 
     def _await_pins(self, outcome: Future[Pinned]) -> Generator[Update, None, Pinned]:
         while not wait([outcome], 1).done:
-            yield self._note_delay("The lake has not reached the present yet: is the apply job running?")
+            yield self._note_delay("The lake has not reached the present yet: see `walbrook status`.")
         return outcome.result()
 
     def _note_delay(self, likeliest: str) -> Update:
-        delay = str(self._producer.waiting or self._producer.problem or likeliest)
+        held = [table for table in self._producer.statuses(self._tables).values() if table.waiting]
+        delay = str(self._producer.waiting or self._producer.problem or describe_tables(held) or likeliest)
         self._check_time(delay)
         return Update(doing=delay)
 
     def _check_time(self, delay: str) -> None:
         if time.monotonic() > self._deadline:
-            raise WalbrookError(f"The time is up. {delay}")
+            raise (UnreachableError if self._producer.problem else WalbrookError)(f"The time is up. {delay}")

@@ -29,6 +29,7 @@ from producer.subject import Subject
 from schemas.control import Range
 from schemas.errors import WalbrookError
 from schemas.settings import Settings
+from spark_apply.table_folder import TableFolder
 from walbrook.comparison.result import Comparison
 
 T = TypeVar("T")
@@ -113,6 +114,8 @@ def _judge(settings: Settings, readers: SnapshotReaders, subject: Subject, most_
         outcome = Outcome(comparison=compare(subject, _Scanner(settings, readers, subject), most_named))
     except (psycopg.Error, WalbrookError) as error:
         outcome = Outcome(obstacle=str(diagnose(error)))
+    if outcome.is_equal and TableFolder(Path(subject.path)).was_changed_by_others(subject.version):
+        return Outcome(obstacle="Someone else has changed the lake table since.")
     if not outcome.is_equal and _was_altered(settings, readers, subject):
         return Outcome(obstacle="It was altered or truncated meanwhile.")
     return outcome
