@@ -93,7 +93,9 @@ class Scheduler:
         worker = self._workers[table.path]
         if table.path in self._running and not self._running[table.path].done():
             return None
-        if worker.withdraw_stale_ack():
+        if worker.speaks_of(table):
+            worker.withdraw_stale_ack()
+            # This also replaces a late ack from the worker of a path that the table has left.
             self._send(f"ack/{table.oid}", worker.ack)
         step = worker.next_step(control, table)
         if step is None:

@@ -51,20 +51,21 @@ class TableWorker:
         self.ack = Ack(str(path))
 
     def has_applied(self, table: Table, position: Position) -> bool:
-        is_about_it = self._subject == (table.oid, table.generation) and self.ack.generation == table.generation
+        is_about_it = self.speaks_of(table) and self.ack.generation == table.generation
         is_sound = is_about_it and self.ack.broken_generation is None
         return is_sound and not position.held and self.ack.cut == position.cut
 
-    def withdraw_stale_ack(self) -> bool:
+    def speaks_of(self, table: Table) -> bool:
+        return self._subject == (table.oid, table.generation)
+
+    def withdraw_stale_ack(self) -> None:
         """Nothing vouches for a table that someone else has touched, until it has been opened again."""
-        is_stale = self._lake is not None and not self._lake.is_current()
-        if is_stale:
+        if self._lake and not self._lake.is_current():
             self.ack = replace(self.ack, generation=0, cut=0)
-        return is_stale
 
     def next_step(self, control: ControlState, table: Table) -> Step | None:
         position = control.positions[table.oid]
-        if self._subject != (table.oid, table.generation):
+        if not self.speaks_of(table):
             return Step.OPEN
         if self._backoff.seconds_left or self.ack.broken_generation is not None:
             return None
@@ -93,7 +94,7 @@ class TableWorker:
         return Step.REBUILD if is_long else Step.APPLY
 
     def take(self, step: Step, control: ControlState, table: Table) -> None:
-        if self._subject != (table.oid, table.generation):
+        if not self.speaks_of(table):
             self._backoff.reset()
         self._subject = (table.oid, table.generation)
         try:

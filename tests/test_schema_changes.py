@@ -1,5 +1,6 @@
 """Which changes cost a copy, and how much of one. The cases in cases/ and the model test cover their results."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -121,6 +122,23 @@ def test_a_dropped_table_keeps_its_lake_table_until_another_takes_its_name(schem
         schema.after("drop table t; create table t (k text primary key); insert into t values ('k')")["t"]["path"]
         == path
     )
+
+
+def test_a_slow_write_at_the_path_that_a_table_has_left_does_not_speak_for_it(schema):
+    tables = schema.begin(
+        "create table t (id int primary key); insert into t values (1), (2); create table u (id int primary key)"
+    )
+    (file,) = Path(tables["t"]["path"]).glob("*.parquet")
+    sound, pipe = file.rename(file.with_name("sound")), file.with_name("pipe")
+    os.mkfifo(pipe)
+    file.symlink_to(pipe)  # whoever opens it waits
+    schema.play("begin; delete from t where id = 1; insert into u values (1); commit")
+    eventually(lambda: schema.table("u")["rows"])
+    schema.play("begin; alter table t rename to old; create table t (id int primary key); commit")
+    eventually(lambda: schema.pipeline.tables().get((schema.name, "old"), {}).get("rows") == 1)
+    sound.replace(file)
+    os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+    assert schema.assert_equal()["old"]["problem"] is None
 
 
 def test_any_name_stays_text(schema):

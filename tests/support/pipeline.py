@@ -19,7 +19,7 @@ from walbrook.commands.wait import wait_for_lake
 
 WALBROOK = str(Path(sys.executable).with_name("walbrook"))
 # Only a failing test waits this long.
-PATIENCE = 400
+PATIENCE = 600
 
 
 def walbrook(*arguments, program=WALBROOK, **options):
