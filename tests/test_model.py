@@ -137,7 +137,7 @@ def test_every_lake_version_is_a_state_of_the_source(new_pipeline, database, tmp
             mode = QUICK_ROUNDS[number] if number < len(QUICK_ROUNDS) else chance.choice(LONG_ROUNDS)
             print(f"-- round {number}, {mode}", file=script, flush=True)
             play_round(pipeline, stages, mode, chance)
-            eventually(lambda: follow_advice(pipeline), 600)
+            eventually(lambda: follow_advice(pipeline))
             tables = pipeline.tables()
             for stage in stages:
                 stage.check(pipeline, tables)

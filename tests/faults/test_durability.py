@@ -26,7 +26,7 @@ def test_files_are_on_disk_before_their_commit_and_the_commit_before_its_ack(dat
     database.run("create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')")
     pipeline = new_pipeline("public.t", kafka=None)
     pipeline.process = pipeline.spawn([*TRACE, tmp_path / "trace", WALBROOK, "run", *pipeline.flags])
-    eventually(lambda: "is running" in pipeline.log.read_text(), 600)
+    eventually(lambda: "is running" in pipeline.log.read_text())
     pipeline.assert_equal("public")
     database.run("update t set v = 'b' where id = 1")
     table = pipeline.assert_equal("public")["t"]

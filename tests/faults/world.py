@@ -56,7 +56,9 @@ class World:
         found = []
         for process in self.run.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                found += [process] * (_PROGRAMS[program] in process.cmdline() and is_alive(process))
+                # Between fork and exec, a child has its parent's command line.
+                is_fork = _PROGRAMS[program] in psutil.Process(process.ppid()).cmdline()
+                found += [process] * (_PROGRAMS[program] in process.cmdline() and is_alive(process) and not is_fork)
         return found
 
     def process(self, program):
@@ -117,7 +119,8 @@ class World:
         assert {table.table: table.verdict for table in tables} == dict.fromkeys(TOTALS, "equal")
         assert sum(total(each.path, "owed", each.version) for each in tables if each.table != "archive") == 0
         self.audit()
-        assert [len(self.processes(program)) for program in _PROGRAMS] == [1, 1, 1]
+        running = [self.processes(program) for program in _PROGRAMS]
+        assert list(map(len, running)) == [1, 1, 1], running
 
     def audit(self):
         for name in TOTALS:
