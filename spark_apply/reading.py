@@ -41,23 +41,27 @@ class Span:
         return self.end.traits.get(trait, 0) > self.start.cut
 
 
+def consumer_options(address: str, pipeline: str) -> dict[str, str]:
+    return {
+        "kafka.bootstrap.servers": address,
+        # With a fixed group, executors reuse their consumers.
+        "kafka.group.id": f"{pipeline}.reader",
+        "kafka.isolation.level": "read_committed",
+        "kafka.allow.auto.create.topics": "false",
+        "kafka.enable.metrics.push": "false",
+        "kafka.max.poll.records": "20000",
+        "kafka.fetch.max.wait.ms": "10",
+        "kafka.receive.buffer.bytes": "-1",
+        "kafkaConsumer.pollTimeoutMs": "30000",
+    }
+
+
 class KafkaReader:
     def __init__(self, spark: SparkSession, address: str, pipeline: str) -> None:
         self.memory = Memory(spark)
         self._spark = spark
         self._pipeline = pipeline
-        self.options = {
-            "kafka.bootstrap.servers": address,
-            # With a fixed group, executors reuse their consumers.
-            "kafka.group.id": f"{pipeline}.reader",
-            "kafka.isolation.level": "read_committed",
-            "kafka.allow.auto.create.topics": "false",
-            "kafka.enable.metrics.push": "false",
-            "kafka.max.poll.records": "20000",
-            "kafka.fetch.max.wait.ms": "10",
-            "kafka.receive.buffer.bytes": "-1",
-            "kafkaConsumer.pollTimeoutMs": "30000",
-        }
+        self.options = consumer_options(address, pipeline)
 
     def events(self, span: Span, pipeline: Pipeline, layouts: Mapping[str, Layout]) -> DataFrame:
         """With the table's present columns, and the old identity as `old_c<n>` and `old_rescued`."""

@@ -1,5 +1,7 @@
 """The Spark session of the apply job."""
 
+from collections.abc import Mapping
+
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
@@ -16,8 +18,8 @@ _REQUIRED = {
     "spark.databricks.delta.maxCommitAttempts": "0",
     "spark.databricks.delta.vacuum.logging.enabled": "false",
 }
-# `--conf` overrides these.
-_DEFAULTS = {
+# `--conf` overrides the rest.
+TUNING = {
     "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.sql.catalogImplementation": "in-memory",
@@ -37,20 +39,22 @@ _DEFAULTS = {
     "spark.sql.streaming.minBatchesToRetain": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
-    # Rows can be large, and Spark does not count the buffers that hold them.
-    "spark.memory.fraction": "0.3",
-    "spark.sql.parquet.columnarReaderBatchSize": "256",
-    "spark.hadoop.parquet.page.size.row.check.min": "1",
     # Smaller files let keys rule more of them out.
     "spark.sql.files.maxRecordsPerFile": "1000000",
 }
+# Rows can be large, and Spark does not count the buffers that hold them.
+_FRUGALITY = {
+    "spark.memory.fraction": "0.3",
+    "spark.sql.parquet.columnarReaderBatchSize": "256",
+    "spark.hadoop.parquet.page.size.row.check.min": "1",
+}
 
 
-def start_session(pipeline: str) -> SparkSession:
+def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING | _FRUGALITY) -> SparkSession:
     # Only with the JVM up does SparkConf show what spark-submit was given.
     SparkContext._ensure_initialized()
     conf = SparkConf().setAll(list(_REQUIRED.items()))
-    for key, value in _DEFAULTS.items():
+    for key, value in defaults.items():
         conf.setIfMissing(key, value)
     spark = SparkSession.builder.config(conf=conf).appName(f"walbrook-{pipeline}").getOrCreate()
     if not spark.sparkContext.getConf().contains("spark.sql.shuffle.partitions"):
