@@ -1,6 +1,5 @@
 """The pipeline's tables, kept in step with the catalog."""
 
-import difflib
 import logging
 import threading
 import time
@@ -22,7 +21,7 @@ from producer.vetting import Access, vet
 from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
 from schemas.control_state import ControlState, load_record
-from schemas.errors import UsageError
+from schemas.errors import UsageError, did_you_mean
 from schemas.lsn import Lsn
 from schemas.names import table_topic
 from schemas.problems import Code, Problem
@@ -130,8 +129,7 @@ class Registry:
     def named(self, patterns: Sequence[str]) -> list[Follower]:
         for pattern in patterns:
             if not matching([pattern], self._names()):
-                near = difflib.get_close_matches(pattern, list(map(str, self._names())), n=1)
-                remedy = f"did you mean {near[0]}?" if near else "`walbrook status` lists them."
+                remedy = did_you_mean(pattern, map(str, self._names()), "`walbrook status` lists them.")
                 raise UsageError(f"No table in the pipeline matches {pattern}: {remedy}")
         return [self.followers[name.oid] for name in matching(patterns, self._names())]
 

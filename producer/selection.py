@@ -1,6 +1,5 @@
 """Which tables the pipeline follows. `--tables`, `tables add|remove` and ALTER PUBLICATION all become rules."""
 
-import difflib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +7,7 @@ from functools import cache
 from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
-from schemas.errors import UsageError
+from schemas.errors import UsageError, did_you_mean
 from schemas.names import TablePattern
 
 # The record must stay within one Kafka message.
@@ -75,8 +74,6 @@ def require_match(pattern: str, listing: Listing) -> None:
     for partition, root in listing.partitions.items():
         if parsed.matches(partition.schema, partition.name):
             raise UsageError(f"{partition} is a partition: follow its root, {root}.")
-    names = {str(name).lower(): str(name) for name in listing.roots.values()}
-    names |= {f"{schema}.*".lower(): f"{schema}.*" for schema in listing.schemas}
-    near = difflib.get_close_matches(pattern.lower(), names, n=1, cutoff=0.5)
-    remedy = f"did you mean {names[near[0]]}?" if near else "write schema.table or schema.*, as the database spells it."
+    names = [*map(str, listing.roots.values()), *(f"{schema}.*" for schema in listing.schemas)]
+    remedy = did_you_mean(pattern, names, "write schema.table or schema.*, as the database spells it.")
     raise UsageError(f"No table matches {pattern}: {remedy}")

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from producer.diagnosis import diagnose, is_stall, is_undecodable
-from producer.encoding.encoder import compile_encoder
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
 from producer.progress import applied_lsn, problem_of, state_of
@@ -55,7 +54,6 @@ class Producer:
 
     def _run(self) -> None:
         try:
-            compile_encoder()
             self._keep_streaming()
         except StoppingError:
             pass

@@ -1,6 +1,5 @@
 """Every setting, once. Each is a flag, a `WALBROOK_*` variable and a TOML key; they win in that order."""
 
-import difflib
 import ipaddress
 import os
 import re
@@ -22,7 +21,7 @@ from pydantic import (
 )
 
 from schemas.columns import ColumnType
-from schemas.errors import UsageError
+from schemas.errors import UsageError, did_you_mean
 from schemas.names import TablePattern, split_patterns
 
 ENV_PREFIX = "WALBROOK_"
@@ -183,9 +182,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         if first["type"] != "extra_forbidden":
             raise UsageError(f"Bad setting {name}: {first['msg'].removeprefix('Value error, ')}.") from None
         known = [*SIMPLE_SETTINGS, "table"] if len(first["loc"]) == 1 else ["copy", "types"]
-        near = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)
         where = f"{ENV_PREFIX}{name.upper()}" if name in variables else f"{name} in {config}"
-        remedy = f"did you mean {near[0]}?" if near else "remove it; `walbrook run --help` lists the settings."
+        remedy = did_you_mean(str(first["loc"][-1]), known, "remove it; `walbrook run --help` lists the settings.")
         raise UsageError(f"Unknown setting {where}: {remedy}") from None
 
 

@@ -25,7 +25,7 @@ class _RefuseToCompile(event.Listener):  # type: ignore[misc]
         pass
 
 
-def fill_cache(state: Path) -> None:
+def load_kernels(state: Path) -> None:
     try:
         with event.install_listener("numba:compile", _RefuseToCompile()):
             compile_encoder()
@@ -34,6 +34,7 @@ def fill_cache(state: Path) -> None:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         with closing(Child("The compiler", [sys.executable, "-P", "-m", __name__], state / "compile.log")) as child:
             child.process.wait()
+        compile_encoder()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from schemas.settings import Settings
 from schemas.status import PipelineStatus
 from walbrook.api import ApiServer
 from walbrook.keeper import Keeper
-from walbrook.kernels import fill_cache
+from walbrook.kernels import load_kernels
 from walbrook.preflight import findings
 from walbrook.removal import DropPlan, all_removals
 from walbrook.terminal import fetch_jars
@@ -94,7 +94,7 @@ class Supervisor:
     def _start(self, services: ExitStack, stages: ExitStack) -> None:
         settings, state = self._settings, self._settings.state_folder
         spark_jars = fetch_jars(SPARK, settings) if self._applies else None
-        fill_cache(state)
+        load_kernels(state)
         kafka = settings.kafka or self._start_kafka(services)
         self._producer = stages.enter_context(closing(Producer(settings, kafka)))
         self._producer.start()
