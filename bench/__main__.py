@@ -1,121 +1,78 @@
-"""Runs each workload several times, and prints the median and range of each figure."""
+"""Runs Walbrook and Debezium with Spark MERGE in turn, and prints medians with their range and ratio."""
 
 import argparse
-import os
-import statistics
-import subprocess
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import TypeAlias
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-from bench.rig import Rig, services
-from bench.workload import add_odd_values, insert_rows, write_changes
-from infra.postgres_server import find_programs
-from producer.postgres import one_row
-from schemas.lsn import parse_lsn
-from walbrook.commands.wait import wait_for_lake
+from bench import tables
+from bench.arena import Arena, new_arena
+from bench.baseline.system import Baseline
+from bench.figures import Samples, as_table, number, summarise
+from bench.walbrook_system import Walbrook
+from bench.workloads.backlog import catch_up, stage_by_stage
+from bench.workloads.batches import apply_alone
+from bench.workloads.first_copy import first_copy, start_and_idle
+from bench.workloads.freshness import bank, many_tables, source_throughput
 
-Figures: TypeAlias = Iterator[tuple[str, float]]
-
-
-def _backlog(rig: Rig, changes: int, per_transaction: int) -> str:
-    write_changes(rig.source, changes, per_transaction)
-    return str(one_row(rig.source, "select pg_logical_emit_message(true, 'bench', '')::text")[0])
-
-
-def _seconds_into_lake(rig: Rig) -> float:
-    began = time.monotonic()
-    with rig.running("run"):
-        wait_for_lake(rig.client, None)
-        seconds = time.monotonic() - began
-        assert rig.client.pipeline().tables[0].rows == one_row(rig.source, "select count(*) from orders")[0]
-    return seconds
-
-
-def capture(rig: Rig, size: int, per_transaction: int = 1000) -> Figures:
-    with rig.running("produce"):
-        rig.time_of(lambda status: status.tables[0].copies == 1)
-    rig.source.execute("select pg_create_logical_replication_slot('rival', 'pgoutput')")
-    end = _backlog(rig, size, per_transaction)
-
-    options = ["-o", "proto_version=1", "-o", f"publication_names={rig.name}", "--fsync-interval=0", "--no-loop"]
-    receiver = [str(find_programs() / "pg_recvlogical"), "-d", rig.dsn, "-S", "rival", "--start", "-f", os.devnull]
-    began = time.monotonic()
-    subprocess.run([*receiver, *options, "--endpos", end], check=True)
-    yield "pg_recvlogical, changes/s", size / (time.monotonic() - began)
-
-    launched = time.monotonic()
-    with rig.running("produce"):
-        # From the moment at which the server was asked for the stream, by its own clock.
-        age = "select extract(epoch from now() - query_start) from pg_stat_activity where query ~ '^START_REPL'"
-        began = time.monotonic() - float(one_row(rig.source, age)[0])
-        ended = rig.time_of(lambda status: parse_lsn(status.cut_lsn or "0/0") >= parse_lsn(end))
-        assert rig.client.pipeline().tables[0].queued_events == size
-    yield "into Kafka, changes/s", size / (ended - began)
-    yield "the same with start-up, changes/s", size / (ended - launched)
-    rig.source.execute("select pg_drop_replication_slot('rival')")
-
-
-def single_rows(rig: Rig, size: int) -> Figures:
-    return capture(rig, size // 10, per_transaction=1)
-
-
-def odd_values(rig: Rig, size: int) -> Figures:
-    add_odd_values(rig.source)
-    return capture(rig, size)
-
-
-def first_copy(rig: Rig, size: int) -> Figures:
-    insert_rows(rig.source, size)
-    rig.source.execute("vacuum analyze orders")
-    yield "into Delta with start-up, rows/s", size / _seconds_into_lake(rig)
-
-
-def catch_up(rig: Rig, size: int) -> Figures:
-    yield "start until an empty table is in the lake, ms", 1000 * _seconds_into_lake(rig)
-    _backlog(rig, size, 1000)
-    yield "into Delta with start-up, changes/s", size / _seconds_into_lake(rig)
-
-
-def delay(rig: Rig, size: int) -> Figures:
-    insert_rows(rig.source, size)
-    with rig.running("run"):
-        delays = []
-        for first in range(40):
-            rig.source.execute(
-                "update orders set total = total + 1 where id %% 1000 = %s and id > %s", [first, size * 0.9]
-            )
-            began = time.monotonic()
-            wait_for_lake(rig.client, None)
-            delays.append(1000 * (time.monotonic() - began))
-    yield "commit until `wait` returns, ms", statistics.median(delays[20:])
-
-
-WORKLOADS: dict[str, Callable[[Rig, int], Figures]] = {
-    workload.__name__: workload for workload in (capture, single_rows, odd_values, first_copy, catch_up, delay)
+_SYSTEMS = {kind.title.lower(): kind for kind in (Walbrook, Baseline)}
+_WORKLOADS: dict[str, Callable[[Arena], Samples]] = {
+    "capture": stage_by_stage,
+    "first_copy": first_copy,
+    "catch_up": catch_up,
+    "recent_keys": partial(apply_alone, recent=True),
+    "random_keys": partial(apply_alone, recent=False),
+    "freshness": bank,
+    "50_tables": partial(many_tables, tables=50, busy=50),
+    "500_tables": partial(many_tables, tables=500, busy=10),
+    "single_rows": partial(stage_by_stage, what="single-row transactions", count=300_000, per_transaction=1),
+    "wide_rows": partial(stage_by_stage, what="changes of 200 columns", table=tables.WIDE_ORDERS, count=200_000),
+    "large_values": partial(
+        stage_by_stage, what="changes with 100 kB values", table=tables.LARGE_ORDERS, count=5000, per_transaction=10
+    ),
+    # The baseline's job gets these two wrong.
+    "keyless": partial(
+        stage_by_stage, what="changes with no key", table=tables.KEYLESS_ORDERS, count=500_000, baseline_applies=False
+    ),
+    "unchanged_values": partial(
+        stage_by_stage,
+        what="changes beside unchanged 8 kB values",
+        table=tables.TOASTED_ORDERS,
+        count=100_000,
+        baseline_applies=False,
+    ),
+    "start_and_idle": start_and_idle,
+    "source_throughput": source_throughput,
 }
+_QUICK = ("capture", "first_copy", "recent_keys", "freshness")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", action="append", choices=WORKLOADS)
-    parser.add_argument("--size", type=int, default=3_000_000, help="Changes or rows, a multiple of 10,000.")
-    parser.add_argument("--runs", type=int, default=3)
-    arguments = parser.parse_args()
-    for name in arguments.only or WORKLOADS:
-        figures = defaultdict(list)
-        with services() as (admin_dsn, kafka):
-            for _ in range(arguments.runs):
-                with ExitStack() as stack:
-                    for label, value in WORKLOADS[name](Rig(stack, admin_dsn, kafka), arguments.size):
-                        figures[label].append(value)
-        for label, values in figures.items():
-            print(
-                f"{name}: {label}: {statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})",
-                flush=True,
-            )
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(_WORKLOADS)}. Default: all.")
+    parser.add_argument("--quick", action="store_true", help="One run of four workloads, at a tenth of their size.")
+    parser.add_argument("--runs", type=int, help="Default: 3.")
+    parser.add_argument("--scale", type=float, help="Multiplies rows and changes. Default: 1.")
+    parser.add_argument("--system", choices=_SYSTEMS, help="Run only this one.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with every run.")
+    parser.add_argument("--chart", type=Path, help="Also draw the ratios into this SVG file.")
+    asked = parser.parse_args()
+    if unknown := set(asked.workloads) - _WORKLOADS.keys():
+        parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(_WORKLOADS)}")
+    kinds = [_SYSTEMS[asked.system]] if asked.system else list(_SYSTEMS.values())
+    runs, scale = asked.runs or (1 if asked.quick else 3), asked.scale or (0.1 if asked.quick else 1)
+
+    results = []
+    for name in asked.workloads or (_QUICK if asked.quick else _WORKLOADS):
+        samples = []
+        with new_arena(kinds, runs, scale) as arena:
+            for metric, system, value in _WORKLOADS[name](arena):
+                print(f"{name}: {metric.title}: {system}: {number(value)} {metric.unit}", file=sys.stderr)
+                samples.append((metric, system, value))
+        results += [{"workload": name} | result for result in summarise(samples)]
+    print(json.dumps(results, indent=2) if asked.json else as_table(results))
 
 
 main()

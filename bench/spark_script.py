@@ -1,0 +1,67 @@
+"""Spark outside Walbrook, on the same JVM and settings. As a program, it writes one table plainly."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from psycopg.conninfo import conninfo_to_dict
+from pyspark.sql import DataFrame, SparkSession
+
+from infra.jars import SPARK, JarSet, resolve
+from infra.spark import local_environment
+from schemas.settings import Settings
+from spark_apply.session import TUNING, start_session
+
+DEBEZIUM = JarSet("Debezium", ("io.debezium:debezium-connector-postgres:3.7.1.Final",), transitive=True)
+_DEFAULT_SETTINGS = Settings.model_validate({})
+_FOR_MERGE = {
+    "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
+    "spark.databricks.delta.properties.defaults.checkpointInterval": "50",
+    "spark.databricks.delta.merge.materializeSource": "none",
+    "spark.databricks.delta.autoCompact.enabled": "true",
+    "spark.sql.autoBroadcastJoinThreshold": "64m",
+}
+
+
+def jars_of(jars: JarSet) -> Path:
+    return resolve(jars, _DEFAULT_SETTINGS, lambda _: None)
+
+
+def spark_environment(scratch: Path) -> dict[str, str]:
+    root = Path(__file__).parent.parent
+    return local_environment(_DEFAULT_SETTINGS, jars_of(SPARK), scratch) | {"PYTHONPATH": str(root)}
+
+
+def rival_session() -> SparkSession:
+    return start_session("baseline", TUNING | _FOR_MERGE)
+
+
+def write_plainly(scratch: Path, origin: str | Path, target: Path) -> float:
+    """From another Delta table, or from the source table of the target's name. Gives the seconds after start-up."""
+    driver = str(next(jars_of(DEBEZIUM).glob("postgresql-*.jar")))
+    environment = spark_environment(scratch) | {"SPARK_DIST_CLASSPATH": driver}
+    command = [sys.executable, "-P", __file__, origin, target]
+    return float(subprocess.check_output(command, env=environment, cwd=scratch))
+
+
+def _read(spark: SparkSession, origin: str, table: str) -> DataFrame:
+    if "://" not in origin:
+        return spark.read.load(origin, "delta")
+    login = {key: str(value) for key, value in conninfo_to_dict(origin).items()}
+    url = f"jdbc:postgresql://{login['host']}:{login['port']}/{login['dbname']}"
+    return spark.read.jdbc(
+        url, table, properties={"user": login["user"], "password": login["password"], "fetchsize": "10000"}
+    )
+
+
+def _main(origin: str, target: str) -> None:
+    spark = rival_session()
+    spark.conf.set("spark.databricks.delta.autoCompact.enabled", "false")
+    began = time.monotonic()
+    _read(spark, origin, Path(target).name).write.save(target, "delta")
+    print(time.monotonic() - began)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Each workload is given new services, and yields its samples."""

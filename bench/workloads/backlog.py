@@ -1,0 +1,84 @@
+"""Changes that were written while the system was stopped."""
+
+import os
+import time
+
+from bench.arena import Arena
+from bench.figures import Metric, Samples
+from bench.system import System
+from bench.tables import ORDERS, Orders
+from bench.walbrook_system import Walbrook
+from producer.postgres import one_row
+
+_CHANGES = 3_000_000
+
+
+def _primed(arena: Arena, table: Orders) -> list[System]:
+    table.create(arena.source, 1)
+    systems = arena.systems()
+    for system in systems:
+        system.prime()
+    return systems
+
+
+def stage_by_stage(
+    arena: Arena,
+    what: str = "mixed changes",
+    table: Orders = ORDERS,
+    count: int = _CHANGES,
+    per_transaction: int = 1000,
+    *,
+    baseline_applies: bool = True,
+) -> Samples:
+    """First into Kafka with no Spark running, and then on into Delta."""
+    count, is_headline = arena.sized(count, 10 * per_transaction), count == _CHANGES
+    title, systems = f"{count:,} {what}", _primed(arena, table)
+    rate = Metric(f"Capture of {title}", "changes/s", 4 if is_headline else 2)
+    copied = [system.captured() for system in systems]
+    arena.source.execute("create publication plain for all tables")
+    arena.source.execute("select pg_create_logical_replication_slot('plain', 'pgoutput')")
+    last_id = table.write_backlog(arena.source, count, per_transaction)
+    for _ in range(arena.runs):
+        yield rate, "`pg_recvlogical`", count / _seconds_to_receive(arena)
+
+    for system, before in zip(systems, copied, strict=True):
+        system.start_capture()
+        _await_captured(system, before + count + 1)
+        yield rate, system.title, count / (time.time() - system.streaming_since())
+        yield Metric("Its peak memory", "MB", 2), system.title, system.capture_memory() / 1e6
+        yield Metric("Its size in Kafka", "bytes a change", 2), system.title, system.kafka_bytes() / count
+        if baseline_applies or isinstance(system, Walbrook):
+            began = time.time()
+            system.start()
+            seconds = system.await_value("orders", "id", last_id) - began
+            yield Metric("On into Delta, with Spark's start", "changes/s"), system.title, count / seconds
+            system.require_equal()
+        system.close()
+
+
+def _await_captured(system: System, count: int) -> None:
+    found = system.until(lambda: (now := system.captured()) >= count and now)
+    assert found == count, f"{system.title} sent {found} events, not {count}"
+
+
+def _seconds_to_receive(arena: Arena) -> float:
+    end = one_row(arena.source, "select pg_logical_emit_message(true, 'end', '')::text")[0]
+    arena.source.execute("select pg_copy_logical_replication_slot('plain', 'received')")
+    options = ["--option=proto_version=1", "--option=publication_names=plain", "--fsync-interval=0", "--no-loop"]
+    began = time.monotonic()
+    arena.run_client("pg_recvlogical", "--slot=received", "--start", f"--file={os.devnull}", f"-E{end}", *options)
+    seconds = time.monotonic() - began
+    arena.run_client("pg_recvlogical", "--slot=received", "--drop-slot")
+    return seconds
+
+
+def catch_up(arena: Arena) -> Samples:
+    count, systems = arena.sized(_CHANGES), _primed(arena, ORDERS)
+    last_id = ORDERS.write_backlog(arena.source, count, 1000)
+    for system in systems:
+        began = time.time()
+        system.start(bulk=True)
+        seconds = system.await_value("orders", "id", last_id) - began
+        yield Metric(f"Catch-up on {count:,} mixed changes", "changes/s", 3), system.title, count / seconds
+        system.require_equal()
+        system.close()
