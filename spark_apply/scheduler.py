@@ -125,4 +125,6 @@ class Scheduler:
         self._undelivered = self._undelivered or error
 
     def _enter_pool(self, slow: bool) -> None:
+        # Parts of Delta ask the thread for the session, and for its settings.
+        self._spark._jsparkSession.setActiveSession(self._spark._jsparkSession)
         self._spark.sparkContext.setLocalProperty("spark.scheduler.pool", "slow" if slow else "batches")

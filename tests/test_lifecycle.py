@@ -137,3 +137,17 @@ def test_tail_prints_events_as_text_and_json(schema):
         *[("truncate", None, None)] * 2,  # once on each partition
     ]
     assert f'{schema.name}.t UPDATE id=1 -> id=2 v="a\\u001bb" n="1.5"\n' in schema.pipeline.must(*tail)
+
+
+def test_a_job_killed_between_a_commit_and_its_checksum_carries_on(database, new_pipeline):
+    """Delta then reads the table's state from its checkpoint."""
+    database.run("create table t (id int primary key); insert into t values (1)")
+    pipeline = new_pipeline("public.t").start()
+    path = Path(pipeline.assert_equal("public")["t"]["path"])
+    DeltaTable(path).create_checkpoint()
+    database.run("insert into t values (2)")
+    pipeline.wait()
+    pipeline.stop()
+    (path / "_delta_log" / f"{1:020}.crc").unlink()
+    database.run("delete from t where id = 1")
+    assert pipeline.start().assert_equal("public")["t"]["copies"] == 1
