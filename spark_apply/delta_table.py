@@ -26,6 +26,7 @@ _OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history
 _RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
 _PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
 _PROPERTIES_OF_NEW_TABLES = {"delta.checkpointInterval": "50"}
+_SCANNED_ROWS_PER_TASK = 1_500_000
 
 
 class _Jvm:
@@ -142,6 +143,8 @@ class DeltaTable:
         )
         vector = f"map({earlier})[file]" if earlier else "cast(null as string)"
         marks = rows.selectExpr("file as filePath", f"{vector} as deletionVectorId", "position as rowIndexCol")
+        if sum(file.rows + file.deleted_rows for file in files) <= _SCANNED_ROWS_PER_TASK:
+            marks = marks.coalesce(1)  # spares a shuffle
         remaining = {file.name: file for file in files}
         for result in self._jvm.to_java(self._jvm.build_vectors(self._jvm.session, marks._jdf, self._log, 0)):
             name = result.filePath()

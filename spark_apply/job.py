@@ -21,7 +21,7 @@ from schemas.names import control_topic
 from schemas.settings import SIMPLE_SETTINGS, Settings, load_settings
 from spark_apply.reading import KafkaReader
 from spark_apply.scheduler import MissedRecordsError, Scheduler
-from spark_apply.session import start_session
+from spark_apply.session import control_session, start_session
 
 log = logging.getLogger("spark_apply.job")
 
@@ -70,7 +70,8 @@ def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -
             scheduler.take_records((key.decode(), value) for key, value in records.collect())
 
         query = (
-            spark.readStream.format("kafka")
+            control_session(spark)
+            .readStream.format("kafka")
             .options(subscribe=control_topic(settings.name), startingOffsets="earliest", **reader.options)
             .load()
             .select("key", "value")

@@ -1,6 +1,7 @@
 """The Spark session of the apply job."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
@@ -38,10 +39,15 @@ TUNING = {
     "spark.sql.streaming.pollingDelay": "50ms",
     "spark.sql.streaming.minBatchesToRetain": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
+    "spark.databricks.delta.history.metricsEnabled": "false",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
     # Smaller files let keys rule more of them out.
     "spark.sql.files.maxRecordsPerFile": "1000000",
 }
+PLAIN_CHECKPOINTS = (
+    "spark.sql.streaming.checkpointFileManagerClass",
+    "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager",
+)
 # Rows can be large, and Spark does not count the buffers that hold them.
 _FRUGALITY = {
     "spark.memory.fraction": "0.3",
@@ -59,4 +65,25 @@ def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING | _FRUGALI
     spark = SparkSession.builder.config(conf=conf).appName(f"walbrook-{pipeline}").getOrCreate()
     if not spark.sparkContext.getConf().contains("spark.sql.shuffle.partitions"):
         spark.conf.set("spark.sql.shuffle.partitions", 2 * spark.sparkContext.defaultParallelism)
+    _trim_hadoop_defaults(spark)
+    # PySpark looks this class up in most calls, each time through all jars for each package that it has imported.
+    jvm: Any = spark._jvm
+    jvm.PythonUtils = jvm.PythonUtils
     return spark
+
+
+def _trim_hadoop_defaults(spark: SparkSession) -> None:
+    """Each job serialises Hadoop's settings several times, at a gzip each. Most are defaults of MapReduce and YARN."""
+    jvm: Any = spark._jvm
+    jvm.org.apache.hadoop.mapred.JobConf()  # the first one loads them
+    settings = spark._jsc.hadoopConfiguration()
+    for name in list(settings.getValByRegex(r"^(yarn|mapreduce)\.")):
+        if settings.getPropertySources(name)[0].endswith("-default.xml"):
+            settings.unset(name)
+
+
+def control_session(spark: SparkSession) -> SparkSession:
+    """For the query whose checkpoint is thrown away. The usual manager starts a dozen processes to rename a file."""
+    session = spark.newSession()
+    session.conf.set(*PLAIN_CHECKPOINTS)
+    return session
