@@ -10,6 +10,7 @@ from pathlib import Path
 from bench import tables
 from bench.arena import Arena, new_arena
 from bench.baseline.system import Baseline
+from bench.chart import draw
 from bench.figures import Samples, as_table, number, summarise
 from bench.walbrook_system import Walbrook
 from bench.workloads.backlog import catch_up, stage_by_stage
@@ -73,6 +74,8 @@ def main() -> None:
                 samples.append((metric, system, value))
         results += [{"workload": name} | result for result in summarise(samples)]
     print(json.dumps(results, indent=2) if asked.json else as_table(results))
+    if asked.chart:
+        draw(results, asked.chart)
 
 
 main()

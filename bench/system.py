@@ -93,7 +93,8 @@ class System(ABC):
         while not (result := condition()):
             for stage in self._stages.values():
                 if stage.process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"{self.title} does not get on: {stage.log.read_text()[-6000:]}")
+                    without_java_frames = re.sub(r"\n\tat .*", "", stage.log.read_text())
+                    raise RuntimeError(f"{self.title} does not get on: {without_java_frames[-6000:]}")
             time.sleep(0.05)
         return result
 
@@ -158,4 +159,4 @@ class System(ABC):
         if self._stages[stage].process.poll() is not None:
             return []
         parent = psutil.Process(self._stages[stage].process.pid)
-        return [parent, *parent.children(recursive=True)]
+        return [parent, *parent.children()]  # those of a JVM are brief
