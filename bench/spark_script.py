@@ -19,6 +19,7 @@ _FOR_MERGE = {
     "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
     "spark.databricks.delta.properties.defaults.checkpointInterval": "50",
     "spark.databricks.delta.merge.materializeSource": "none",
+    "spark.databricks.delta.merge.failSourceCachedAfterMaterialization": "false",
     "spark.databricks.delta.autoCompact.enabled": "true",
     "spark.sql.autoBroadcastJoinThreshold": "64m",
 }

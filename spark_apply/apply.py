@@ -94,7 +94,8 @@ def _with_events(
 
 
 def _is_inside(span: Span) -> str:
-    return f"lsn >= {span.start.lsn} and lsn < {span.end.lsn}"
+    """A bare number would go into the generated code, which Spark would then compile anew for each batch."""
+    return f"struct(lsn) >= struct({span.start.lsn}L) and struct(lsn) < struct({span.end.lsn}L)"
 
 
 def _require_traceable(folded: DataFrame, span: Span) -> None:

@@ -97,7 +97,11 @@ class KafkaReader:
     def copied_rows(self, copy: Copy, first_offset: int) -> DataFrame:
         tasks = (copy.end_offset - first_offset) // _COPY_MESSAGES_PER_TASK
         messages = self._read(copy_topic(self._pipeline), [first_offset], [copy.end_offset], tasks)
-        attempts = [f"key = x'{key.encode().hex()}' and offset < {end}" for key, end in copy.attempts.items()]
+        # Without a number that changes, each step runs the code that Java has already optimised.
+        attempts = [
+            f"key = x'{key.encode().hex()}'" + f" and offset < {end}" * (end < copy.end_offset)
+            for key, end in copy.attempts.items()
+        ]
         messages = messages.where(_any_of(attempts))
         if copy.largest_message > MAX_MESSAGE_BYTES:
             messages = _joined(messages, self.memory.breaker(copy.largest_message))

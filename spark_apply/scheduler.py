@@ -1,6 +1,7 @@
 """Takes every table to the newest cut, side by side, and acks."""
 
 import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -38,7 +39,7 @@ class Scheduler:
             slow: ThreadPoolExecutor(settings.apply_threads, "table", self._enter_pool, (slow,))
             for slow in (False, True)
         }
-        self._state = ControlState()
+        self._state, self._goal = ControlState(), ControlState()
         self._turn = threading.Lock()
         # By path, not by table: when one table takes over another's path, their writes must not overlap.
         self._workers: dict[str, TableWorker] = {}
@@ -65,7 +66,7 @@ class Scheduler:
                     raise MissedRecordsError("it does not match its checksum")
                 self._send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
                 return
-            self._was_whole, goal = True, control.pinned()
+            self._was_whole, self._goal = True, control.pinned()
             paths = {table.path for table in control.tables.values()}
             self._running = {path: task for path, task in self._running.items() if not task.done()}
             self._workers = {
@@ -73,9 +74,13 @@ class Scheduler:
             }
             for path in paths - self._workers.keys():
                 self._workers[path] = TableWorker(self._spark, self._reader, self._settings, self._root / path)
+            deadline = time.monotonic() + _BATCH_SECONDS
             # A table that has just been opened may turn out to have changes waiting.
             for _ in range(2):
-                wait([task for table in goal.tables.values() if (task := self._start(goal, table))], _BATCH_SECONDS)
+                tasks = [task for table in self._goal.tables.values() if (task := self._start(self._goal, table))]
+                if not tasks:
+                    break
+                wait(tasks, deadline - time.monotonic())
 
             for oid in control.acks.keys() - control.tables.keys():
                 self._send(f"ack/{oid}", None)
@@ -94,7 +99,7 @@ class Scheduler:
         if table.path in self._running and not self._running[table.path].done():
             return None
         if worker.speaks_of(table):
-            worker.withdraw_stale_ack()
+            worker.notice_outside_changes()
             # This also replaces a late ack from the worker of a path that the table has left.
             self._send(f"ack/{table.oid}", worker.ack)
         step = worker.next_step(control, table)
@@ -105,6 +110,11 @@ class Scheduler:
         return None if is_slow else task
 
     def _run(self, worker: TableWorker, step: Step, control: ControlState, table: Table) -> None:
+        # With more busy tables than threads, later cuts have come while this one waited for its turn.
+        goal = self._goal
+        newer = goal.tables.get(table.oid)
+        if step is Step.APPLY and newer and newer.path == table.path and worker.next_step(goal, newer) is step:
+            control, table = goal, newer
         worker.take(step, control, table)
         self._send(f"ack/{table.oid}", worker.ack)
 

@@ -45,6 +45,7 @@ class TableWorker:
         self._reader = reader
         self._path = path
         self._lake: LakeTable | None = None
+        self._is_suspect = False  # its files must be checked when it is opened
         self._subject: tuple[int, int] | None = None  # the table and generation that `ack` speaks of
         self._wants_compaction = False
         self._backoff = Backoff()
@@ -58,9 +59,10 @@ class TableWorker:
     def speaks_of(self, table: Table) -> bool:
         return self._subject == (table.oid, table.generation)
 
-    def withdraw_stale_ack(self) -> None:
+    def notice_outside_changes(self) -> None:
         """Nothing vouches for a table that someone else has touched, until it has been opened again."""
         if self._lake and not self._lake.is_current():
+            self._lake, self._is_suspect = None, True
             self.ack = replace(self.ack, generation=0, cut=0)
 
     def next_step(self, control: ControlState, table: Table) -> Step | None:
@@ -69,7 +71,7 @@ class TableWorker:
             return Step.OPEN
         if self._backoff.seconds_left or self.ack.broken_generation is not None:
             return None
-        if self._lake is None or not self._lake.is_current():
+        if self._lake is None:
             return Step.OPEN
         is_new = self.ack.generation != table.generation
         if self._wants_compaction and not (is_new or table.paused):
@@ -120,15 +122,15 @@ class TableWorker:
         if self._lake and self._lake.is_current():
             self._lake.pipeline = control.pipeline
             return self._lake
-        is_suspect, self._lake = bool(self._lake or self._backoff.problem), None
+        self._lake, self._is_suspect = None, self._is_suspect or bool(self._lake)
         was_ours = any(
             ack and ack.path == str(self._path) and ack.version is not None
             for ack in (self.ack, control.acks.get(table.oid))
         )
         lake = LakeTable(self._spark, self._path, control.pipeline, self._history_hours, was_ours=was_ours)
-        if is_suspect:
+        if self._is_suspect:
             lake.check_files()
-        self._lake = lake
+        self._lake, self._is_suspect = lake, False
         return lake
 
     def _take(self, step: Step, control: ControlState, table: Table) -> None:
@@ -165,7 +167,7 @@ class TableWorker:
             )
 
     def _note_failure(self, error: Exception) -> None:
-        self._lake, problem = None, diagnose(error, self._path)
+        self._lake, self._is_suspect, problem = None, True, diagnose(error, self._path)
         self._backoff.fail(problem)
         is_foreign = problem.code is Code.FOREIGN_TABLE
         self.ack = replace(Ack(str(self._path)) if is_foreign else self.ack, problem=self._backoff.problem)
