@@ -245,12 +245,13 @@ def control_topic_recreated(world):
 
 @fault
 def more_partitions(world):
-    (_, topic), kafka = _any_table(world), world.kafka
+    (name, topic), kafka = _any_table(world), world.kafka
     _results(
         kafka.create_partitions([NewPartitions(topic, len(kafka.list_topics(topic).topics[topic].partitions) + 1)])
     )
     added = TopicPartition(topic, len(eventually(lambda: kafka.list_topics(topic).topics[topic].partitions)) - 1)
-    eventually(lambda: _has_records(kafka, added))
+    if name != "wallets":  # with no key, all events go to one partition, which may be an old one
+        eventually(lambda: _has_records(kafka, added))
 
 
 def _has_records(kafka, partition):
