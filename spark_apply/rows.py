@@ -21,7 +21,8 @@ def text(value: str) -> str:
 
 
 def from_avro(body: str, schema: AvroSchema) -> str:
-    return f"from_avro({body}, {text(json.dumps(schema))}, map('mode', 'FAILFAST'))"
+    """Fails on a bad record. It takes no options, since Spark's threads race to evaluate their map."""
+    return f"from_avro({body}, {text(json.dumps(schema))})"
 
 
 def row_columns(shape: Shape) -> list[str]:
