@@ -84,7 +84,8 @@ def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -
                 time.sleep(_TICK_SECONDS)
                 scheduler.advance()  # retries need no new record
             query.awaitTermination()
-        except (StreamingQueryException, KafkaException, MissedRecordsError) as error:
+        # confluent-kafka turns a fatal error into a SystemError if a delivery report follows it.
+        except (StreamingQueryException, KafkaException, SystemError, MissedRecordsError) as error:
             log.warning("Following the control topic failed, and starts over: %s", error)
             query.stop()
 

@@ -90,8 +90,7 @@ class Scheduler:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
-        self._acks.flush(5)
-        self._acks.purge()
+        self._acks.purge()  # its successor sends them again
 
     def _start(self, control: ControlState, table: Table) -> Future[None] | None:
         """Gives the task if the batch should wait for it."""
