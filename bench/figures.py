@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from bench.baseline.system import Baseline
 from bench.walbrook_system import Walbrook
@@ -21,8 +21,8 @@ class Metric:
         return self.unit.endswith("/s")
 
 
-Sample: TypeAlias = tuple[Metric, str, float]  # with the title of the system or tool
-Samples: TypeAlias = Iterator[Sample]
+type Sample = tuple[Metric, str, float]  # with the title of the system or tool
+type Samples = Iterator[Sample]
 
 
 def summarise(samples: Iterable[Sample]) -> list[dict[str, Any]]:

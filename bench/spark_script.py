@@ -13,7 +13,7 @@ from infra.spark import local_environment
 from schemas.settings import Settings
 from spark_apply.session import TUNING, start_session
 
-DEBEZIUM = JarSet("Debezium", ("io.debezium:debezium-connector-postgres:3.7.1.Final",), transitive=True)
+DEBEZIUM = JarSet("Debezium", ("io.debezium:debezium-connector-postgres:3.8.0.Final",), transitive=True)
 _DEFAULT_SETTINGS = Settings.model_validate({})
 _FOR_MERGE = {
     "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",

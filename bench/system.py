@@ -10,7 +10,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import psutil
 from confluent_kafka.admin import AdminClient
@@ -21,7 +21,6 @@ from infra.processes import Child
 from producer.postgres import Connection, one_row
 from schemas.kafka import client_config
 
-Result = TypeVar("Result")
 _PATIENCE = 3600
 
 
@@ -88,7 +87,7 @@ class System(ABC):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
 
-    def until(self, condition: Callable[[], Result | None]) -> Result:
+    def until[Result](self, condition: Callable[[], Result | None]) -> Result:
         deadline = time.monotonic() + _PATIENCE
         while not (result := condition()):
             for stage in self._stages.values():

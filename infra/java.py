@@ -8,8 +8,8 @@ from functools import cache
 
 from schemas.errors import UsageError
 
-_OLDEST = 17
-_REMEDY = f"install Java {_OLDEST} or later (on Debian, default-jre-headless), or point JAVA_HOME at it."
+_OLDEST = 25
+_REMEDY = f"install Java {_OLDEST} or later (on Debian, openjdk-{_OLDEST}-jre-headless), or point JAVA_HOME at it."
 
 
 @cache

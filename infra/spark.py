@@ -81,7 +81,7 @@ def fresh_scratch(state: Path) -> Path:
             os.kill(int(old.name.removeprefix("spark-")), 0)
         except ProcessLookupError:
             shutil.rmtree(old, ignore_errors=True)
-        except (ValueError, PermissionError):
+        except ValueError, PermissionError:
             continue
     scratch = state / f"spark-{os.getpid()}"
     scratch.mkdir(mode=0o700, exist_ok=True)

@@ -22,7 +22,7 @@ class Snapshot:
     running: list[int]
 
     @classmethod
-    def parse(cls, text: str) -> "Snapshot":
+    def parse(cls, text: str) -> Snapshot:
         _, end, running = text.split(":")
         return cls(int(end), [int(xid) & 0xFFFFFFFF for xid in running.split(",") if xid])
 
@@ -121,7 +121,7 @@ class Catalog:
 
     def _read_heaps(
         self, lines: dict[int, list[_Listed]], publication: Publication | None
-    ) -> tuple[dict[int, Heap], "_Types"]:
+    ) -> tuple[dict[int, Heap], _Types]:
         oids = list(lines)
         # A publication that is yet to be made will send them where the server can.
         sends_stored = publication.sends_generated if publication else self._connection.info.server_version >= 180000

@@ -8,13 +8,12 @@ still possible when the stream reaches `latest`, the match is in doubt, and the 
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, islice
-from typing import TypeAlias
 
 from producer.pgoutput import Relation, RelationColumn
 from producer.source import Attribute, PgType
 from producer.typemap import prints_alike
 
-Numbers: TypeAlias = tuple[int, ...]
+type Numbers = tuple[int, ...]
 _MOST_HISTORIES = 512
 
 

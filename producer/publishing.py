@@ -110,7 +110,7 @@ class Publisher:
                     != relation.oid
                 ):
                     raise psycopg.Rollback
-        except (errors.LockNotAvailable, errors.DuplicateObject, errors.UndefinedObject, errors.UndefinedTable):
+        except errors.LockNotAvailable, errors.DuplicateObject, errors.UndefinedObject, errors.UndefinedTable:
             pass
         except psycopg.OperationalError:
             raise

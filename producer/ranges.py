@@ -29,7 +29,7 @@ class Extent:
     has_large_values: bool
 
     @classmethod
-    def of(cls, connection: Connection, heap: Heap) -> "Extent":
+    def of(cls, connection: Connection, heap: Heap) -> Extent:
         pages, size, has_large_values = connection.execute(_SIZES, [heap.name.oid]).fetchone() or (0, 0, False)
         return cls(heap, pages or 0, size or 0, bool(has_large_values))
 

@@ -25,10 +25,10 @@ class Selection:
     left_topics: tuple[str, ...] = ()  # for `drop`
 
     @classmethod
-    def stored_in(cls, state: ControlState) -> "Selection":
+    def stored_in(cls, state: ControlState) -> Selection:
         return load_record(cls, state.private["selection"]) if "selection" in state.private else cls()
 
-    def after_leaving(self, table: Table) -> "Selection":
+    def after_leaving(self, table: Table) -> Selection:
         paths = tuple(dict.fromkeys((table.path, *self.left_paths)))[:_REMEMBERED]
         topics = tuple(dict.fromkeys((table.topic, *self.left_topics)))[:_REMEMBERED]
         return replace(self, left_paths=paths, left_topics=topics)
@@ -37,17 +37,17 @@ class Selection:
         matching = (follow for text, follow in reversed(self.rules) if _parse(text).matches(table.schema, table.name))
         return next(matching, None)
 
-    def with_rules(self, patterns: Collection[str], follow: bool) -> "Selection":
+    def with_rules(self, patterns: Collection[str], follow: bool) -> Selection:
         kept = (rule for rule in self.rules if rule[0] not in patterns)
         return replace(self, rules=(*kept, *((pattern, follow) for pattern in patterns)))
 
-    def reconfigured(self, patterns: Sequence[str]) -> "Selection":
+    def reconfigured(self, patterns: Sequence[str]) -> Selection:
         """Only what changed in `--tables` counts, so that a restart does not undo `tables add` or `remove`."""
         rules = tuple(rule for rule in self.rules if rule[0] in patterns or rule[0] not in self.configured)
         new = [pattern for pattern in patterns if pattern not in self.configured]
         return replace(self, configured=tuple(patterns), rules=rules).with_rules(new, True)
 
-    def with_publication(self, listing: Listing) -> "Selection":
+    def with_publication(self, listing: Listing) -> Selection:
         """Follows the tables that someone else has added to the publication."""
         rows = listing.publication.rows if listing.publication else {}
         added = {

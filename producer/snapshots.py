@@ -64,9 +64,9 @@ class SnapshotReaders:
             if heap:
                 _lock(connection, heap)
             yield connection
-        except (errors.LockNotAvailable, errors.QueryCanceled):
+        except errors.LockNotAvailable, errors.QueryCanceled:
             raise GaveWayError from None
-        except (StalledError, StoppingError):
+        except StalledError, StoppingError:
             connection.close()
             raise
         finally:

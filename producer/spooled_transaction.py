@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +26,8 @@ from producer.pgoutput import (
     damaged,
 )
 
-Batch: TypeAlias = tuple[bytearray, Ints]  # whole messages, and where each ends
-FindRolledBack: TypeAlias = Callable[[list[int]], list[int]]  # those of some subtransactions that did not commit
+type Batch = tuple[bytearray, Ints]  # whole messages, and where each ends
+type FindRolledBack = Callable[[list[int]], list[int]]  # those of some subtransactions that did not commit
 
 # The file is a row of blocks: this header (messages, bytes of text), the ends, and the text as it arrived.
 _BLOCK = struct.Struct("qq")

@@ -32,7 +32,7 @@ class ColumnType:
     array: bool = False
 
     @classmethod
-    def parse(cls, text: str) -> "ColumnType":
+    def parse(cls, text: str) -> ColumnType:
         name = text.lower().replace(" ", "")
         if array := re.fullmatch(r"array<(.+)>", name):
             name = array[1]
@@ -52,7 +52,7 @@ class ColumnType:
     def __str__(self) -> str:
         return f"array<{self.element_name}>" if self.array else self.element_name
 
-    def holds(self, other: "ColumnType") -> bool:
+    def holds(self, other: ColumnType) -> bool:
         """Whether every value of `other` is one of this type too."""
         return (
             (self.kind, self.array) == (other.kind, other.array)

@@ -4,7 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -13,7 +13,6 @@ from schemas.errors import UsageError
 from schemas.events import Layout
 
 FORMAT = 1
-Record = TypeVar("Record")
 
 
 @cache
@@ -25,7 +24,7 @@ def dump_record(record: object) -> bytes:
     return b'{"format":%d,"record":%s}' % (FORMAT, _adapter(type(record)).dump_json(record))  # type: ignore[arg-type]
 
 
-def load_record(kind: type[Record], stored: bytes | str) -> Record:
+def load_record[Record](kind: type[Record], stored: bytes | str) -> Record:
     envelope = json.loads(stored)
     if envelope["format"] > FORMAT:
         raise UsageError(f"A newer Walbrook stored this pipeline's state (format {envelope['format']}): upgrade.")
@@ -92,12 +91,12 @@ class ControlState:
             case _:
                 _put(self.private, key, value)
 
-    def frozen(self) -> "ControlState":
+    def frozen(self) -> ControlState:
         """A copy that later records leave alone."""
         copies: dict[str, Any] = {name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)}
         return replace(self, **copies)
 
-    def pinned(self) -> "ControlState":
+    def pinned(self) -> ControlState:
         """With each pinned table as it was at its pin."""
         return replace(
             self,
@@ -106,7 +105,7 @@ class ControlState:
         )
 
 
-def _put(records: dict[Any, Record], key: int | str, record: Record | None) -> None:
+def _put[Record](records: dict[Any, Record], key: int | str, record: Record | None) -> None:
     if record is None:
         records.pop(key, None)
     else:

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
@@ -12,7 +12,7 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from schemas.columns import Column, ColumnType, Kind, Shape
 from schemas.names import RESCUED_COLUMN, avro_field_names, short_hash
 
-AvroSchema: TypeAlias = dict[str, Any]
+type AvroSchema = dict[str, Any]
 
 NAMESPACE = "walbrook.v1"
 OPERATIONS = ("insert", "update", "delete", "truncate")
@@ -101,7 +101,7 @@ class Layout:
     value_schema: AvroSchema
 
     @classmethod
-    def of(cls, shape: Shape) -> "Layout":
+    def of(cls, shape: Shape) -> Layout:
         schema = event_schema(shape)
         return cls(header_of(schema).hex(), shape, key_schema(shape), schema)
 

@@ -1,8 +1,6 @@
 """Positions in PostgreSQL's write-ahead log."""
 
-from typing import TypeAlias
-
-Lsn: TypeAlias = int
+type Lsn = int
 
 
 def parse_lsn(text: str) -> Lsn:

@@ -21,7 +21,7 @@ class TablePattern:
     table: re.Pattern[str]
 
     @classmethod
-    def parse(cls, text: str) -> "TablePattern":
+    def parse(cls, text: str) -> TablePattern:
         found = _PATTERN.fullmatch(text)
         if not found:
             raise ValueError(f'{text!r} is no table name; write schema.table or schema.*, with odd names in "quotes"')

@@ -30,7 +30,7 @@ class ProblemStatus(BaseModel):
     next_retry: datetime | None
 
     @classmethod
-    def of(cls, problem: Problem | None) -> "ProblemStatus | None":
+    def of(cls, problem: Problem | None) -> ProblemStatus | None:
         if problem is None:
             return None
         next_retry = datetime.fromtimestamp(problem.retry_at, UTC) if problem.retry_at else None

@@ -1,4 +1,4 @@
-# Sourced by the other scripts: installs what is missing of Java, PostgreSQL and uv, then the Python environment.
+# Sourced by the other scripts: installs what is missing of uv, the Python environment, Java and PostgreSQL.
 cd "$(dirname "$0")/.."
 PATH="$PATH:$PWD/.tools/bin"
 
@@ -24,17 +24,15 @@ install_package() {
     fi
 }
 
-has_java() { "${JAVA_HOME:+$JAVA_HOME/bin/}java" -version 2>&1 | grep -Eq 'version "(1[7-9]|[2-9][0-9])'; }
-
-if ! has_java; then
-    install_package "openjdk-21-jre-headless openjdk-17-jre-headless" java-21-openjdk-headless temurin@21
-    unset JAVA_HOME
-fi
 if ! have uv; then
     python3 -m pip --version >/dev/null 2>&1 || install_package python3-pip python3-pip python
     python3 -m pip install --quiet --disable-pip-version-check --target .tools uv
 fi
 uv sync --inexact --compile-bytecode ${UV_SYNC_FLAGS:-}
+if ! .venv/bin/python -c 'from infra.java import find_java; find_java()' 2>/dev/null; then
+    install_package "temurin-25-jre openjdk-25-jre-headless" java-25-openjdk-headless temurin@25
+    unset JAVA_HOME
+fi
 if ! .venv/bin/python -c 'from infra.postgres_server import find_programs; find_programs()' 2>/dev/null; then
     install_package postgresql "postgresql-server postgresql-contrib" postgresql@18
 fi

@@ -4,13 +4,12 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
 
 from pyspark.sql import DataFrame, SparkSession
 
 from schemas.problems import Code, Problem
 
-Breaker: TypeAlias = Callable[[DataFrame], DataFrame]
+type Breaker = Callable[[DataFrame], DataFrame]
 
 LARGE_ROW_BYTES = 8 << 20
 # Each of Spark's operators keeps a buffer of up to twice the largest row that it has met.

@@ -64,7 +64,7 @@ def test_no_such_table(refused):
 
 
 def test_no_java(refused):
-    assert "install Java 17" in refused(2, env={"PATH": "/nonexistent"})
+    assert "install Java 25" in refused(2, env={"PATH": "/nonexistent"})
 
 
 def test_a_port_in_use(refused):

@@ -53,7 +53,7 @@ class _Inquiry(BaseModel):
     limit: int = Field(20, ge=0, le=10_000)
 
 
-async def _streamed(updates: Generator[Update, None, None]) -> StreamingResponse:
+async def _streamed(updates: Generator[Update]) -> StreamingResponse:
     """An error before the first update still sets the status. If the caller goes away, the work stops."""
     first = await run_in_threadpool(next, updates, None)
 

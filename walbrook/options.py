@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 from pydantic import ByteSize
@@ -12,12 +12,12 @@ from pydantic.fields import FieldInfo
 
 from schemas.settings import SIMPLE_SETTINGS, load_settings
 
-Command: TypeAlias = Callable[..., None]
-Url: TypeAlias = Annotated[
+type Command = Callable[..., None]
+Url = Annotated[
     str | None,
     typer.Option(envvar="WALBROOK_URL", help="The running process. Default: http:// and the `listen` setting."),
 ]
-AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. Default: walbrook.toml, if it is there.")]
 
 

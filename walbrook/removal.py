@@ -18,7 +18,7 @@ class DropPlan(BaseModel):
     removals: list[str]
 
     @classmethod
-    def of(cls, settings: Settings, removals: list[Removal]) -> "DropPlan":
+    def of(cls, settings: Settings, removals: list[Removal]) -> DropPlan:
         described = [removal.description for removal in removals]
         return cls(name=settings.name, source=public_dsn(settings.dsn), state=settings.state_folder, removals=described)
 

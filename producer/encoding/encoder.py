@@ -55,7 +55,7 @@ class Encoded:
 
     def records(self) -> list[bytes]:
         ends = self.ends.tolist()
-        return list(map(self.data.__getitem__, map(slice, ends, ends[1:])))
+        return list(map(self.data.__getitem__, map(slice, ends, ends[1:], strict=False)))
 
 
 def avro_long(value: int) -> bytes:

@@ -5,24 +5,22 @@ output: `Encoder` sizes `out` for the worst case. Each checks bounds on input.
 """
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeAlias, TypeVar, cast
+from typing import cast
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes: TypeAlias = NDArray[np.uint8]
-Ints: TypeAlias = NDArray[np.int64]
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+type Bytes = NDArray[np.uint8]
+type Ints = NDArray[np.int64]
 
 # How a value fits its Delta type. Any but EXACT has its text rescued; UNFIT is stored as NULL.
 EXACT, NEAREST, TOO_LARGE, UNFIT = range(4)
 
 
-def compiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def compiled[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     # No kernel allocates. Without Numba's runtime, passing an array costs no reference counting.
-    return cast(Callable[_Parameters, _Result], numba.njit(function, cache=True, nogil=True, _nrt=False))
+    return cast(Callable[Parameters, Result], numba.njit(function, cache=True, nogil=True, _nrt=False))
 
 
 @compiled

@@ -72,7 +72,7 @@ class LakeRows:
         )
 
     def _expected(self, row, source):
-        values = list(map(lake_value, row, self.types.values(), source.delimiters))
+        values = list(map(lake_value, row, self.types.values(), source.delimiters, strict=True))
         rescued = (
             pair for pair, (_, exact) in zip(zip(source.names, row, strict=True), values, strict=True) if not exact
         )

@@ -34,7 +34,7 @@ def start_services(stack, folder):
 def _docker_answers():
     try:
         return docker.from_env(timeout=5).ping()
-    except (docker.errors.DockerException, OSError):
+    except docker.errors.DockerException, OSError:
         return False
 
 

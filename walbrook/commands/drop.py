@@ -49,7 +49,7 @@ def drop(
             print("Dropped.")
 
 
-def _plan_of_running(settings: Settings, client: Client, *, is_named: bool) -> "DropPlan | None":
+def _plan_of_running(settings: Settings, client: Client, *, is_named: bool) -> DropPlan | None:
     """None unless the process that answers is the pipeline that the user means."""
     from producer.postgres import public_dsn
     from walbrook.removal import DropPlan
@@ -73,7 +73,7 @@ def _plan_of_running(settings: Settings, client: Client, *, is_named: bool) -> "
     return None if differs else plan
 
 
-def _is_agreed(plan: "DropPlan", yes: bool, dry_run: bool) -> bool:
+def _is_agreed(plan: DropPlan, yes: bool, dry_run: bool) -> bool:
     if not plan.removals:
         print(f"Nothing is left of the pipeline {plan.name}.")
         return False

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import typer
 from rich.text import Text
@@ -20,8 +20,8 @@ from walbrook.reports import TableReport, Verdict
 from walbrook.terminal import messages, printable
 
 _SLOW_SECONDS = 5
-_Names: TypeAlias = Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")]
-_Timeout: TypeAlias = Annotated[float | None, typer.Option(min=0, help="Wait for the lake at most this many seconds.")]
+_Names = Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")]
+_Timeout = Annotated[float | None, typer.Option(min=0, help="Wait for the lake at most this many seconds.")]
 
 
 @with_settings()

@@ -97,7 +97,7 @@ def _as_json(cell: pa.Scalar) -> JsonValue:
         return list(map(_as_json, cell.values))
     try:
         value: bool | int | float | str | bytes | Decimal | date | None = cell.as_py()
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         return f"{cell.value} as {cell.type}"
     if isinstance(value, float):
         number = float(str(np.float32(value))) if cell.type == pa.float32() else value

@@ -1,7 +1,7 @@
 """Rows of either side as Arrow batches, whose columns are the lake's."""
 
 import json
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
@@ -9,7 +9,7 @@ from schemas.columns import ColumnType, Kind, Shape
 from schemas.names import RESCUED_COLUMN
 from spark_apply.lake_schema import field_names, partition_columns
 
-Rows: TypeAlias = pa.RecordBatch
+type Rows = pa.RecordBatch
 
 _ARROW_TYPES = {
     Kind.BOOLEAN: pa.bool_(),

@@ -4,7 +4,6 @@ Equal sums prove a range equal. Unequal ones only make it suspect, as does any v
 """
 
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +23,7 @@ from walbrook.comparison.ranges import RANGES, Ranges
 from walbrook.comparison.rows import Rows
 from walbrook.comparison.scanner import Scanner
 
-Mask: TypeAlias = NDArray[np.bool_]
+type Mask = NDArray[np.bool_]
 
 _SUMS = "select {}, count(*), (sum({}) % 18446744073709551616)::text from only {} t where {} group by 1"
 

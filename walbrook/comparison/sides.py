@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, TypeAlias, cast
+from typing import Protocol, cast
 
 import fastavro
 import numpy as np
@@ -22,7 +22,7 @@ from schemas.events import AvroSchema, read_avro, row_schema
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import Ranges
 from walbrook.comparison.rows import Rows, arrow_schema
-from walbrook.comparison.scanner import Scanner, T
+from walbrook.comparison.scanner import Scanner
 from walbrook.comparison.screening import Mask
 
 _BATCH_BYTES = 1 << 20
@@ -30,11 +30,11 @@ _RANGE = Column(0, "range", ColumnType(Kind.INTEGER))
 # Arrow takes these as numbers, which spares making a Python object of each.
 _AS_NUMBER = {Kind.DATE: Kind.INTEGER, Kind.TIMESTAMP: Kind.LONG, Kind.TIMESTAMP_NTZ: Kind.LONG}
 
-Reduce: TypeAlias = Callable[[Rows, Ints], T]
+type Reduce[T] = Callable[[Rows, Ints], T]
 
 
 class Side(Protocol):
-    def read(self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
+    def read[T](self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
         """What `reduce` makes of each batch and its rows' ranges. It must be small, and have no side effects."""
 
 
@@ -42,7 +42,7 @@ class LakeSide:
     def __init__(self, lake: Lake, ranges: Ranges) -> None:
         self._lake, self._ranges = lake, ranges
 
-    def read(self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
+    def read[T](self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
         for rows in self._lake.rows():
             numbers = self._ranges.in_arrow(rows)
             if (kept := chosen[numbers]).any():
@@ -58,12 +58,12 @@ class SourceSide:
         row = row_schema(list(map(_as_decoded, columns)))
         self._avro = cast(AvroSchema, fastavro.parse_schema({"type": "array", "items": row}))
 
-    def read(self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
+    def read[T](self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
         for heap in self._subject.source.heaps.values():
             for results in self._scanner.scan(heap.name, partial(self._copy, heap.name, chosen, reduce)):
                 yield from results
 
-    def _copy(
+    def _copy[T](
         self, heap: Name, chosen: Mask, reduce: Reduce[T], connection: Connection, pages: sql.Composable
     ) -> list[T]:
         names = [sql.Identifier("t", column.name) for column in self._subject.shape.columns]
@@ -80,7 +80,8 @@ class SourceSide:
         columns.append(tuple(texts and json.dumps(texts, ensure_ascii=False) for texts in rescued))
         if self._subject.shape.partitioned:
             columns.append((heap.oid,) * count)
-        return pa.record_batch(list(map(pa.array, columns, self._schema.types)), schema=self._schema), np.array(numbers)
+        arrays = list(map(pa.array, columns, self._schema.types, strict=True))
+        return pa.record_batch(arrays, schema=self._schema), np.array(numbers)
 
 
 def _as_decoded(column: Column) -> Column:

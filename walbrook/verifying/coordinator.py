@@ -32,7 +32,7 @@ class Coordinator:
         self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         self._tables: dict[int, TableStatus] = {}  # those that are still to be done
 
-    def versions(self) -> Generator[Update, None, None]:
+    def versions(self) -> Generator[Update]:
         yield from self._choose()
         while True:
             yield from self._await_copies()
@@ -52,7 +52,7 @@ class Coordinator:
                 return
             self._check_time("The tables kept changing their shape.")
 
-    def verify(self, most_named: int) -> Generator[Update, None, None]:
+    def verify(self, most_named: int) -> Generator[Update]:
         yield from self._choose()
         attempts = Counter[int]()
         while self._tables:

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg import sql
@@ -32,8 +32,6 @@ from schemas.settings import Settings
 from spark_apply.table_folder import TableFolder
 from walbrook.comparison.result import Comparison
 
-T = TypeVar("T")
-
 
 class Outcome(BaseModel):
     comparison: Comparison | None = None
@@ -44,7 +42,7 @@ class Outcome(BaseModel):
         return self.comparison is not None and self.comparison.is_equal
 
 
-def compare_apart(settings: Settings, pinned: Pinned, most_named: int) -> Generator[Outcome | None, None, None]:
+def compare_apart(settings: Settings, pinned: Pinned, most_named: int) -> Generator[Outcome | None]:
     """Gives each subject's outcome in turn, and None each second meanwhile."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([sys.executable, "-P", "-m", __name__], start_new_session=True, **pipes) as child:
@@ -68,7 +66,7 @@ class _Scanner:
         self._readers = readers
         self._heaps = subject.source.heaps
 
-    def scan(self, heap: Name, work: Callable[[Connection, sql.Composable], T]) -> Iterator[T]:
+    def scan[T](self, heap: Name, work: Callable[[Connection, sql.Composable], T]) -> Iterator[T]:
         extent = self._patiently(heap, lambda connection: Extent.of(connection, self._heaps[heap.oid]))
 
         def read(part: Range) -> T:
@@ -83,7 +81,7 @@ class _Scanner:
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 yield from (each.result() for each in done)
 
-    def _patiently(self, heap: Name, work: Callable[[Connection], T]) -> T:
+    def _patiently[T](self, heap: Name, work: Callable[[Connection], T]) -> T:
         while True:
             with suppress(GaveWayError), self._readers.reading(heap) as connection:
                 return work(connection)
