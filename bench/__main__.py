@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -65,6 +66,7 @@ def main() -> None:
     kinds = [_SYSTEMS[asked.system]] if asked.system else list(_SYSTEMS.values())
     runs, scale = asked.runs or (1 if asked.quick else 3), asked.scale or (0.1 if asked.quick else 1)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch data are removed
     results = []
     for name in asked.workloads or (_QUICK if asked.quick else _WORKLOADS):
         samples = []

@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,19 +52,34 @@ class DeltaLog:
         return commits[place].time if place < len(commits) else None
 
 
-def require_equal(source: Connection, folder: Path) -> None:
-    """Compares the count of rows and the sum of their hashes, as PostgreSQL and DuckDB each work them out."""
+@dataclass(frozen=True)
+class Fingerprint:
+    """A table's count of rows and the sum of their hashes, which PostgreSQL and DuckDB can each work out."""
+
+    table: str
+    row_hash: str
+    totals: tuple[Any, ...]
+
+
+def fingerprints(source: Connection) -> list[Fingerprint]:
+    found = []
+    for table, names, types in source.execute(_COLUMNS).fetchall():
+        texts = ", ".join(f"coalesce({_text(*column)}, '~')" for column in zip(names, types, strict=True))
+        row_hash = f"left(md5(array_to_string(array[{texts}], '|')), 15)"
+        totals = one_row(source, f"select count(*), sum(('x' || {row_hash})::bit(60)::bigint) from {table}")
+        found.append(Fingerprint(table, row_hash, tuple(totals)))
+    return found
+
+
+def require_equal(folder: Path, wanted: Iterable[Fingerprint]) -> None:
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as lake:
         lake.load_extension(str(next(Path(duckdb_extension_delta.__file__).parent.rglob("delta.duckdb_extension"))))
         lake.execute("set timezone = 'UTC'")
-        for table, names, types in source.execute(_COLUMNS).fetchall():
-            texts = ", ".join(f"coalesce({_text(*column)}, '~')" for column in zip(names, types, strict=True))
-            digest = f"left(md5(array_to_string(array[{texts}], '|')), 15)"
-            wanted = one_row(source, f"select count(*), sum(('x' || {digest})::bit(60)::bigint) from {table}")
-            query = f"select count(*), sum(('0x' || {digest})::bigint) from delta_scan(?)"
-            found: Any = lake.execute(query, [str(folder / table)]).fetchone()
-            if found != tuple(wanted):
-                raise AssertionError(f"{folder / table} differs from its source: {found}, not {wanted}")
+        for each in wanted:
+            query = f"select count(*), sum(('0x' || {each.row_hash})::bigint) from delta_scan(?)"
+            found = lake.execute(query, [str(folder / each.table)]).fetchone()
+            if found != each.totals:
+                raise AssertionError(f"{folder / each.table} differs from its source: {found}, not {each.totals}")
 
 
 def _text(column: str, source_type: str) -> str:

@@ -15,7 +15,7 @@ from typing import ClassVar
 import psutil
 from confluent_kafka.admin import AdminClient
 
-from bench.lake import DeltaLog, require_equal
+from bench.lake import DeltaLog, Fingerprint, fingerprints, require_equal
 from infra.kafka_node import node_folder
 from infra.processes import Child
 from producer.postgres import Connection, one_row
@@ -109,8 +109,9 @@ class System(ABC):
         log = self.log_of(table)
         return self.until(lambda: log.time_of(column, value))
 
-    def require_equal(self) -> None:
-        require_equal(self.source, self.lake / "public")
+    def require_equal(self, known: list[Fingerprint] | None = None) -> None:
+        """`known` spares reading a source that has not changed."""
+        require_equal(self.lake / "public", known or fingerprints(self.source))
 
     def streaming_since(self) -> float:
         query = """select extract(epoch from query_start) from pg_stat_activity join pg_replication_slots

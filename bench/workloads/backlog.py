@@ -5,6 +5,7 @@ import time
 
 from bench.arena import Arena
 from bench.figures import Metric, Samples
+from bench.lake import fingerprints
 from bench.system import System
 from bench.tables import ORDERS, Orders
 from bench.walbrook_system import Walbrook
@@ -38,6 +39,7 @@ def stage_by_stage(
     arena.source.execute("create publication plain for all tables")
     arena.source.execute("select pg_create_logical_replication_slot('plain', 'pgoutput')")
     last_id = table.write_backlog(arena.source, count, per_transaction)
+    known = fingerprints(arena.source)
     for _ in range(arena.runs):
         yield rate, "`pg_recvlogical`", count / _seconds_to_receive(arena)
 
@@ -52,7 +54,7 @@ def stage_by_stage(
             system.start()
             seconds = system.await_value("orders", "id", last_id) - began
             yield Metric("On into Delta, with Spark's start", "changes/s"), system.title, count / seconds
-            system.require_equal()
+            system.require_equal(known)
         system.close()
 
 
@@ -75,10 +77,11 @@ def _seconds_to_receive(arena: Arena) -> float:
 def catch_up(arena: Arena) -> Samples:
     count, systems = arena.sized(_CHANGES), _primed(arena, ORDERS)
     last_id = ORDERS.write_backlog(arena.source, count, 1000)
+    known = fingerprints(arena.source)
     for system in systems:
         began = time.time()
         system.start(bulk=True)
         seconds = system.await_value("orders", "id", last_id) - began
         yield Metric(f"Catch-up on {count:,} mixed changes", "changes/s", 3), system.title, count / seconds
-        system.require_equal()
+        system.require_equal(known)
         system.close()

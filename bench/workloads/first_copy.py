@@ -6,6 +6,7 @@ import time
 
 from bench.arena import Arena
 from bench.figures import Metric, Samples
+from bench.lake import fingerprints
 from bench.spark_script import write_plainly
 from bench.tables import ORDERS
 from bench.walbrook_system import WALBROOK, Walbrook
@@ -17,6 +18,7 @@ def first_copy(arena: Arena, rows: int = 10_000_000) -> Samples:
     rows = arena.sized(rows)
     rate = Metric(f"First copy of {rows:,} rows", "rows/s", 5)
     ORDERS.create(arena.source, rows)
+    known = fingerprints(arena.source)
     for system in arena.systems():
         began = time.time()
         system.start(bulk=True)
@@ -31,7 +33,7 @@ def first_copy(arena: Arena, rows: int = 10_000_000) -> Samples:
             seconds = write_plainly(system.home, system.lake / "public/orders", system.home / "plain")
             yield rate, "plain Spark write", rows / seconds
         system.stop()
-        system.require_equal()
+        system.require_equal(known)
         system.close()
 
 

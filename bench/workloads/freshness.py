@@ -19,7 +19,7 @@ from infra.processes import Child
 from producer.postgres import one_row
 
 _RATE = 200
-_WARM_UP_SECONDS, _RUN_SECONDS = 90, 45
+_WARM_UP_SECONDS, _RUN_SECONDS = 60, 30
 _NOW = "(extract(epoch from now()) * 1e6)::bigint"
 _PGBENCH_SESSIONS = "select count(*) from pg_stat_activity where application_name = 'pgbench'"
 _BANK_SCALE = 10
