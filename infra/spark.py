@@ -14,6 +14,12 @@ from schemas.settings import ENV_PREFIX, Settings
 
 _LOG_CONFIG = Path(__file__).with_name("spark-log4j2.properties")
 _JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+UseG1GC", "-XX:+ExitOnOutOfMemoryError")
+# Twenty times Java's own: optimising the planner's lukewarm code takes more CPU than it saves.
+_JIT_OPTIONS = (
+    "-XX:Tier4InvocationThreshold=100000",
+    "-XX:Tier4MinInvocationThreshold=12000",
+    "-XX:Tier4CompileThreshold=300000",
+)
 
 
 def _job_flags(settings: Settings, kafka: str) -> list[str]:
@@ -37,12 +43,12 @@ def local_command(settings: Settings, kafka: str) -> list[str]:
 
 def local_environment(settings: Settings, jars: Path, scratch: Path) -> dict[str, str]:
     """Ours, without the database's credentials or another Spark's settings."""
-    java_options = [*_JAVA_OPTIONS, f"-Djava.io.tmpdir={scratch}", f"-Dlog4j2.configurationFile={_LOG_CONFIG.as_uri()}"]
+    paths = f"-Djava.io.tmpdir={scratch}", f"-Dlog4j2.configurationFile={_LOG_CONFIG.as_uri()}"
     submit = [
         *("--master", "local[*]"),
         *("--driver-memory", _heap(settings)),
         *("--driver-class-path", f"{jars}/*"),
-        *("--driver-java-options", shlex.join(java_options)),
+        *("--driver-java-options", shlex.join([*_JAVA_OPTIONS, *_JIT_OPTIONS, *paths])),
         *("--conf", "spark.ui.enabled=false"),
         *("--conf", "spark.ui.showConsoleProgress=false"),
         "pyspark-shell",
