@@ -151,3 +151,20 @@ def test_a_job_killed_between_a_commit_and_its_checksum_carries_on(database, new
     (path / "_delta_log" / f"{1:020}.crc").unlink()
     database.run("delete from t where id = 1")
     assert pipeline.start().assert_equal("public")["t"]["copies"] == 1
+
+
+def test_vacuum_keeps_up_with_a_table_that_never_rests(database, new_pipeline):
+    database.run("create table t (id int primary key, n int); insert into t select n, 0 from generate_series(1, 500) n")
+    pipeline = new_pipeline("public.t", "--lake-history", "0.002").start()
+    path = Path(pipeline.assert_equal("public")["t"]["path"])
+
+    def has_gone_amid_writes(files):
+        database.run("update t set n = n + 1 where id % 2 = 0 or n < 3")
+        return not any(map(Path.exists, files))
+
+    for _ in range(2):
+        files = list(path.glob("*.parquet"))
+        assert files
+        database.run("update t set n = 0")
+        eventually(lambda: has_gone_amid_writes(files))  # noqa: B023
+    assert pipeline.assert_equal("public")["t"]["copies"] == 1
