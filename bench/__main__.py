@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--system", choices=_SYSTEMS, help="Run only this one.")
     parser.add_argument("--json", action="store_true", help="Print JSON, with every run.")
     parser.add_argument("--chart", type=Path, help="Also draw the ratios into this SVG file.")
+    parser.add_argument("--keep", type=Path, help="Add results to this JSON file, and skip the workloads that it has.")
     asked = parser.parse_args()
     if unknown := set(asked.workloads) - _WORKLOADS.keys():
         parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(_WORKLOADS)}")
@@ -67,14 +68,19 @@ def main() -> None:
     runs, scale = asked.runs or (1 if asked.quick else 3), asked.scale or (0.1 if asked.quick else 1)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch data are removed
-    results = []
+    results = json.loads(asked.keep.read_text()) if asked.keep and asked.keep.exists() else []
     for name in asked.workloads or (_QUICK if asked.quick else _WORKLOADS):
+        if any(result["workload"] == name for result in results):
+            continue
         samples = []
         with new_arena(kinds, runs, scale) as arena:
             for metric, system, value in _WORKLOADS[name](arena):
                 print(f"{name}: {metric.title}: {system}: {number(value)} {metric.unit}", file=sys.stderr)
                 samples.append((metric, system, value))
         results += [{"workload": name} | result for result in summarise(samples)]
+        results.sort(key=lambda result: list(_WORKLOADS).index(result["workload"]))
+        if asked.keep:
+            asked.keep.write_text(json.dumps(results, indent=2))
     print(json.dumps(results, indent=2) if asked.json else as_table(results))
     if asked.chart:
         draw(results, asked.chart)

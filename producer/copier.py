@@ -12,7 +12,7 @@ have: so a heap with large values is read by key, where an update cannot move a 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -20,24 +20,22 @@ from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
-import numpy as np
 from psycopg import sql
 
 from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
-from producer.encoding.encoder import Encoded, avro_long
 from producer.limits import check_row_sizes
 from producer.postgres import Connection, StoppingError, connect, copy_out
 from producer.ranges import LARGEST_RANGE, Extent
-from producer.sink import Sink, into_pieces
+from producer.sink import Sink
 from producer.slots import create_slot
 from producer.snapshots import GaveWayError, SnapshotReaders
+from schemas.arrow_rows import range_writer
 from schemas.control import Range
-from schemas.events import MAX_MESSAGE_BYTES, copy_schema, header_of
+from schemas.events import MAX_MESSAGE_BYTES
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
 _BATCH_BYTES = 1 << 20
-_MESSAGE_BYTES = MAX_MESSAGE_BYTES // 2
 # These keep what a crash loses to a small share of the table.
 _SMALLEST_RANGE, _RANGES_PER_CONNECTION, _MOST_UNDELIVERED = 512 << 10, 48, 3
 
@@ -60,17 +58,23 @@ class Throttle:
 class _Plan:
     job: CopyJob
     extents: dict[int, Extent]
+    size: int
     range_size: int
     unread: list[Range]  # until Kafka has their rows
     can_resume: bool
 
 
+type _Task = CopyJob | tuple[_Plan, Range]
+
+
 @dataclass
 class _Read:
-    """The messages of one range, back to back in a file."""
+    """The rows of one range, in a file. They go to Kafka in pieces, and an empty message ends them."""
 
     file: IO[bytes]
-    sizes: list[int] = field(default_factory=list)
+    size: int = 0
+    offsets: list[int] = field(default_factory=list)
+    largest_row: int = 0
     rows: int = 0
     rescued: int = 0
     source_bytes: int = 0
@@ -93,11 +97,12 @@ class CopyRound(threading.Thread):
         self._settings = settings
         self._throttle = throttle
         self._lake_is_behind = lake_is_behind
-        self._sink = Sink(kafka, settings.stall_timeout, self.stop, reports_success=True)
+        self._sink = Sink(kafka, settings.stall_timeout, self.stop, for_copies=True)
         # Guards the sink, and through its reports the jobs' progress and the plans.
         self._sending = threading.Lock()
         self._undelivered = 0
-        self._work: deque[CopyJob | tuple[_Plan, Range]] = deque(jobs)
+        self._work: deque[_Task] = deque(jobs)
+        self._queueing = threading.Lock()
 
     def run(self) -> None:
         try:
@@ -133,7 +138,8 @@ class CopyRound(threading.Thread):
         try:
             while not all(job.is_over for job in self.jobs) and not self.stop.is_set():
                 try:
-                    item = self._work.popleft()
+                    with self._queueing:
+                        item = self._work.popleft()
                 except IndexError:
                     self._idle(0.01)
                 else:
@@ -148,12 +154,12 @@ class CopyRound(threading.Thread):
             with self._sending:
                 self._sink.poll()
 
-    def _take_on(self, readers: SnapshotReaders, item: CopyJob | tuple[_Plan, Range]) -> None:
+    def _take_on(self, readers: SnapshotReaders, item: _Task) -> None:
         job = item if isinstance(item, CopyJob) else item[0].job
         if job.is_over:
             return
         if self._lake_is_behind(job):
-            self._work.append(item)
+            self._put_off(item)
             self._idle(0.05)
             return
         try:
@@ -163,7 +169,7 @@ class CopyRound(threading.Thread):
                 item = item[0], self._split_off(readers, *item)
                 self._copy(readers, *item)
         except GaveWayError:
-            self._work.append(item)
+            self._put_off(item)
         except StoppingError:
             raise
         except Exception as error:
@@ -181,15 +187,14 @@ class CopyRound(threading.Thread):
         size = min(max(total // (connections * _RANGES_PER_CONNECTION), _SMALLEST_RANGE), LARGEST_RANGE)
         size = min(size, rate // connections) if rate else size
         if job.progress.unread is not None:
-            plan = _Plan(job, extents, size, list(job.progress.unread), can_resume=True)
+            plan = _Plan(job, extents, total, size, list(job.progress.unread), can_resume=True)
         else:
             needs_key = {oid for oid, extent in extents.items() if extent.has_large_values}
             can_resume = bool(job.encoder.shape.key) and all(job.can_go_by_key(extents[oid].heap) for oid in needs_key)
             whole = [Range(oid, () if can_resume and oid in needs_key else 0) for oid in extents]
-            plan = _Plan(job, extents, size, whole, can_resume)
+            plan = _Plan(job, extents, total, size, whole, can_resume)
         with self._sending:
-            # A small table goes first, so that it never waits for a large one.
-            (self._work.extendleft if total <= size else self._work.extend)([(plan, part) for part in plan.unread])
+            self._queue(plan, plan.unread)
             _note_unread(plan)
 
     def _split_off(self, readers: SnapshotReaders, plan: _Plan, whole: Range) -> Range:
@@ -202,8 +207,17 @@ class CopyRound(threading.Thread):
         with self._sending:
             plan.unread.remove(whole)
             plan.unread += [first, *rest]
-        self._work.extend((plan, part) for part in rest)
+        self._queue(plan, rest)
         return first
+
+    def _queue(self, plan: _Plan, parts: Iterable[Range]) -> None:
+        """A small table never waits for a large one, and the lake finds each table's rows close together."""
+        with self._queueing:
+            self._work = deque(sorted([*((plan, part) for part in parts), *self._work], key=_turn))
+
+    def _put_off(self, item: _Task) -> None:
+        with self._queueing:
+            self._work.append(item)
 
     def _copy(self, readers: SnapshotReaders, plan: _Plan, part: Range) -> None:
         began, extent = time.monotonic(), plan.extents[part.heap]
@@ -221,30 +235,29 @@ class CopyRound(threading.Thread):
         query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted).format(
             columns, extent.heap.name.identifier, extent.condition(part)
         )
-        head = header_of(copy_schema(shape)) + avro_long(part.heap)
-        for text, count in copy_out(connection, query, _BATCH_BYTES, self.stop):
-            read.source_bytes += len(text)
-            rows = job.encoder.lines(text, count)
-            if too_large := list(filter(job.can_widen, rows.too_large)):
-                raise NumberTooLargeError(too_large)
-            check_row_sizes(rows, shape)
-            read.rows, read.rescued = read.rows + count, read.rescued + rows.rescued
-            read.sizes += map(read.file.write, _messages(head, rows))
+        with range_writer(read.file, job.encoder.arrow_schema, part.heap) as writer:
+            for text, count in copy_out(connection, query, _BATCH_BYTES, self.stop):
+                read.source_bytes += len(text)
+                rows = job.encoder.lines(text, count)
+                if too_large := list(filter(job.can_widen, rows.too_large)):
+                    raise NumberTooLargeError(too_large)
+                check_row_sizes(rows, shape)
+                read.rows, read.rescued = read.rows + count, read.rescued + rows.rescued
+                read.largest_row = max(read.largest_row, rows.largest)
+                writer.write_batch(job.encoder.in_arrow(rows))
+        read.size = read.file.tell()
 
     def _send(self, plan: _Plan, part: Range, read: _Read) -> None:
         topic, key = copy_topic(self._settings.name), plan.job.attempt.encode()
         read.file.seek(0)
         with self._sending:
-            if not read.sizes:
+            if not read.rows:
                 plan.unread.remove(part)
                 _note_unread(plan)
                 return
-            for number, size in enumerate(read.sizes, 1):
-                *leading, last = into_pieces(read.file.read(size))
-                for piece in leading:
-                    self._sink.send(topic, key, piece, 0)
-                ends_range = number == len(read.sizes)
-                self._sink.send(topic, key, last, 0, partial(self._delivered, plan, part, read) if ends_range else None)
+            while piece := read.file.read(MAX_MESSAGE_BYTES):
+                self._sink.send(topic, key, piece, 0, read.offsets.append)
+            self._sink.send(topic, key, b"", 0, partial(self._delivered, plan, part, read))
             self._undelivered += 1
             self._sink.poll()
             while self._undelivered > _MOST_UNDELIVERED:
@@ -258,23 +271,21 @@ class CopyRound(threading.Thread):
         _note_unread(
             plan,
             attempts=so_far.attempts | {plan.job.attempt: offset + 1},
+            first_offset=so_far.first_offset if so_far.rows else read.offsets[0],
             end_offset=offset + 1,
             rows=so_far.rows + read.rows,
-            size=so_far.size + sum(read.sizes),
+            size=so_far.size + read.size,
             rescued=so_far.rescued + read.rescued,
-            largest_message=max(so_far.largest_message, *read.sizes),
+            largest_row=max(so_far.largest_row, read.largest_row),
         )
+
+
+def _turn(item: _Task) -> int:
+    """A table that has not been measured may be small."""
+    return _SMALLEST_RANGE if isinstance(item, CopyJob) else item[0].size
 
 
 def _note_unread(plan: _Plan, **changes: Any) -> None:
     """In one step with the other changes, since the stream may store the progress at any moment."""
     unread = tuple(plan.unread) if plan.can_resume else None
     plan.job.progress = replace(plan.job.progress, unread=unread, done=not plan.unread, **changes)
-
-
-def _messages(head: bytes, rows: Encoded) -> Iterator[bytes]:
-    first = 0
-    while first < len(rows.ends) - 1:
-        end = max(first + 1, int(np.searchsorted(rows.ends, rows.ends[first] + _MESSAGE_BYTES)) - 1)
-        yield b"".join((head, avro_long(end - first), rows.data[rows.ends[first] : rows.ends[end]], avro_long(0)))
-        first = end

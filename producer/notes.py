@@ -49,7 +49,7 @@ class Tally:
             offsets or last.offsets,
             last.events + self.events,
             last.rescued + self.rescued + sum(copy.rescued for copy in copies),
-            max(earlier_largest, self.largest_row, *(copy.largest_message for copy in copies)),
+            max(earlier_largest, self.largest_row, *(copy.largest_row for copy in copies)),
             held,
             last.traits | dict.fromkeys(self.traits, cut.number),
             {key: n for key, n in last.layouts.items() if n > table.start.cut}

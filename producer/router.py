@@ -121,7 +121,7 @@ class Router:
     def _produce(self, follower: Follower, encoded: Encoded) -> None:
         records, topic = encoded.records(), follower.table.topic
         keys, values = records[::2], records[1::2]
-        largest = int(np.diff(encoded.ends).max())
+        largest = encoded.largest
         follower.tally.largest_row = max(follower.tally.largest_row, largest)
         if largest <= MAX_MESSAGE_BYTES:
             self._sink.send_all(topic, keys, values)

@@ -32,21 +32,21 @@ def into_pieces(value: bytes) -> list[bytes]:
 class Sink:
     """Sending blocks while Kafka is behind, which is what slows the readers down."""
 
-    def __init__(self, address: str, patience: float, stop: threading.Event, *, reports_success: bool = False) -> None:
+    def __init__(self, address: str, patience: float, stop: threading.Event, *, for_copies: bool = False) -> None:
         self._stop = stop
         self._failure: KafkaError | None = None
         self._producer = Producer(
             client_config(address)
             | {
                 "enable.idempotence": True,
-                "compression.type": "lz4",
+                "compression.type": "none" if for_copies else "lz4",  # Arrow compresses by column
                 "partitioner": "murmur2",
                 "linger.ms": 20,
                 "batch.num.messages": 20_000,
                 "queue.buffering.max.messages": 100_000,
                 "queue.buffering.max.kbytes": 32 << 10,
                 "message.timeout.ms": int(1000 * patience),
-                "delivery.report.only.error": not reports_success,
+                "delivery.report.only.error": not for_copies,
                 "on_delivery": self._note_failure,
             }
         )

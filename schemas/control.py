@@ -115,7 +115,7 @@ class Copy:
     rows: int = 0
     size: int = 0
     rescued: int = 0
-    largest_message: int = 0
+    largest_row: int = 0
     done: bool = False
     attempts: dict[str, int] = field(default_factory=dict)  # by their messages' key, the offset up to which they count
     points: tuple[Lsn, Lsn] | None = None  # of the first snapshot and the last

@@ -1,4 +1,4 @@
-"""The Avro messages on table topics and the copy topic. docs/formats.md describes them for consumers."""
+"""The Avro messages on table topics. docs/formats.md describes them for consumers."""
 
 import io
 import json
@@ -20,6 +20,7 @@ HEADER_BYTES = 10
 # Below the 1 MB that a broker takes by default, with room for the key and for data that does not compress.
 MAX_MESSAGE_BYTES = 900_000
 MAX_ROW_BYTES = 256 << 20
+RESCUED_SCHEMA = {"type": "map", "values": "string"}
 
 _AVRO_TYPES: dict[Kind, Any] = {
     Kind.SHORT: "int",
@@ -49,7 +50,7 @@ def _record(name: str, /, **fields: Any) -> AvroSchema:
 def row_schema(columns: Sequence[Column], name: str = "Row") -> AvroSchema:
     fields = avro_field_names([column.name for column in columns])
     types = {field: ["null", _avro_type(column.type)] for field, column in zip(fields, columns, strict=True)}
-    schema = _record(name, **types, **{RESCUED_COLUMN: ["null", {"type": "map", "values": "string"}]})
+    schema = _record(name, **types, **{RESCUED_COLUMN: ["null", RESCUED_SCHEMA]})
     for field, column in zip(schema["fields"], columns, strict=False):
         field["source_name"] = column.name
     return schema
@@ -75,10 +76,6 @@ def event_schema(shape: Shape) -> AvroSchema:
         new=["null", row_schema(shape.columns)],
         unchanged={"type": "array", "items": "string"},
     )
-
-
-def copy_schema(shape: Shape) -> AvroSchema:
-    return _record("CopiedRows", relation_oid="long", rows={"type": "array", "items": row_schema(shape.columns)})
 
 
 def header_of(schema: AvroSchema) -> bytes:

@@ -1,12 +1,14 @@
 """How every part of Walbrook talks to Kafka."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from schemas.control_state import ControlState
+from schemas.errors import WalbrookError
 from schemas.names import control_topic
 from schemas.problems import Code, Problem
 
@@ -32,7 +34,7 @@ def list_topics(address: str, seconds: float = 5) -> set[str]:
         raise Problem(Code.KAFKA_UNREACHABLE, cause, "start it, or correct --kafka.").error() from None
 
 
-def new_consumer(address: str, pipeline: str) -> Consumer:
+def new_consumer(address: str, pipeline: str, tuning: Mapping[str, Any] | None = None) -> Consumer:
     """A consumer that joins no group and stores no offsets."""
     return Consumer(
         client_config(address)
@@ -43,8 +45,13 @@ def new_consumer(address: str, pipeline: str) -> Consumer:
             "enable.partition.eof": True,
             "isolation.level": "read_committed",
             "fetch.wait.max.ms": 100,
+            **(tuning or {}),
         }
     )
+
+
+def not_served(address: str, topic: str) -> WalbrookError:
+    return Problem(Code.KAFKA_UNREACHABLE, f"Kafka at {address} does not serve {topic}", "check the broker.").error()
 
 
 class ControlReader:
@@ -75,8 +82,7 @@ class ControlReader:
         _, end = self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)
         while self._reached < end:
             if not self.poll(REQUEST_SECONDS):
-                cause = f"Kafka at {self._address} does not serve {self._topic}"
-                raise Problem(Code.KAFKA_UNREACHABLE, cause, "check the broker.").error()
+                raise not_served(self._address, self._topic)
         return self.state.frozen()
 
     def close(self) -> None:

@@ -12,7 +12,6 @@ from spark_apply.errors import BrokenGenerationError
 from spark_apply.fold import Summary, fold, replaced_rows, summarise
 from spark_apply.lake import LakeTable, Progress
 from spark_apply.lake_schema import files_stay_valid
-from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader, Span
 from spark_apply.rows import row_columns
 from spark_apply.staging import stage
@@ -72,9 +71,7 @@ def _with_events(
         return files + added
 
     breaker = reader.memory.breaker(span.end.largest_row)
-    # Spark's cache would keep several copies of a large row. Folding again is cheaper.
-    folded = fold(events, span).persist() if span.end.largest_row <= LARGE_ROW_BYTES else breaker(fold(events, span))
-    try:
+    with reader.memory.kept(fold(events, span), span.end.largest_row) as folded:
         summary = summarise(folded, shape, key_range=has_key_range(shape))
         _require_complete(summary, span)
         touched = candidates(files, shape, summary)
@@ -89,8 +86,6 @@ def _with_events(
             remaining = lake.delta.without(touched, replaced_rows(stored, folded, shape, summary, "file", "position"))
             files = [*set(files).difference(touched), *remaining]
         return files + added
-    finally:
-        folded.unpersist()
 
 
 def _is_inside(span: Span) -> str:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from spark_apply.data_files import DataFile
+from spark_apply.data_files import ROWS_PER_FILE, DataFile
 from spark_apply.lake import LakeTable
 
 _FILES_PER_MERGE = 16
@@ -12,14 +12,19 @@ _LARGE_BYTES = 32 << 20
 _SMALLEST_TIER_BYTES = 128 << 10
 
 
+def _is_large(size: int, rows: int) -> bool:
+    """A file of narrow rows is full while it is still small."""
+    return size >= _LARGE_BYTES or 2 * rows >= ROWS_PER_FILE
+
+
 def worth_merging(files: Iterable[DataFile]) -> list[DataFile]:
     """Files merge with others of their size, so that a row is rewritten only a few times in its life."""
     tiers = defaultdict(list)
     for file in files:
         live_bytes = file.size * file.rows // (file.rows + file.deleted_rows)
-        if file.size >= _LARGE_BYTES and file.deleted_rows > file.rows:
+        if _is_large(file.size, file.rows + file.deleted_rows) and file.deleted_rows > file.rows:
             return [file]
-        if live_bytes < _LARGE_BYTES:
+        if not _is_large(live_bytes, file.rows):
             tier = math.ceil(math.log(max(live_bytes / _SMALLEST_TIER_BYTES, 1), _FILES_PER_MERGE))
             tiers[file.part, tier].append(file)
     return next((tier for tier in tiers.values() if len(tier) >= _FILES_PER_MERGE), [])

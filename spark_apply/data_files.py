@@ -12,6 +12,9 @@ from schemas.names import PARTITION_COLUMN
 from spark_apply.fold import Summary
 from spark_apply.lake_schema import field_names
 
+# Smaller files let keys rule more of them out.
+ROWS_PER_FILE = 1_000_000
+
 
 @dataclass(frozen=True)
 class DataFile:

@@ -130,8 +130,7 @@ class DeltaTable:
     def write(self, rows: DataFrame, shape: Shape) -> list[DataFile]:
         written = self._transaction(shape).writeFiles(rows.selectExpr(*to_lake(shape))._jdf)
         files = [file for file in self._adopt(self._jvm.to_java(written)) if file.rows]
-        paths = [self._folder.path / file.path for file in files]
-        sync({*paths, *(path.parent for path in paths)})
+        self._folder.sync_data(file.path for file in files)
         return files
 
     def without(self, files: Sequence[DataFile], rows: DataFrame) -> list[DataFile]:

@@ -35,6 +35,18 @@ class Memory:
         return lambda rows: rows.repartition(1)
 
     @contextmanager
+    def kept(self, rows: DataFrame, largest_row: int) -> Iterator[DataFrame]:
+        """For several passes. A checkpoint keeps rows as they are, where `persist` would take them apart by column."""
+        if largest_row > LARGE_ROW_BYTES:  # there would be several copies of it, and computing it again is cheaper
+            yield self.breaker(largest_row)(rows)
+            return
+        kept = rows.localCheckpoint(eager=False)
+        try:
+            yield kept
+        finally:
+            kept._jdf.logicalPlan().rdd().unpersist(False)
+
+    @contextmanager
     def room_for(self, largest_row: int) -> Iterator[None]:
         if largest_row <= LARGE_ROW_BYTES:
             yield

@@ -1,4 +1,4 @@
-"""Reads events and copied rows between Kafka offsets.
+"""Reads events between Kafka offsets.
 
 Spark's own check for lost data misses a recreated topic, so it is off: callers compare counts with the cut's.
 """
@@ -12,16 +12,14 @@ from itertools import zip_longest
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from schemas.control import Copy, Pipeline, Position, Table, Trait
-from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout, copy_schema
+from schemas.control import Pipeline, Position, Table, Trait
+from schemas.events import HEADER_BYTES, PIECE_HEADER, PIECE_SCHEMA, AvroSchema, Layout
 from schemas.lsn import Lsn
-from schemas.names import copy_topic
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.memory import Breaker, Memory
 from spark_apply.rows import conform_avro, from_avro, text
 
 EVENTS_PER_TASK = 100_000
-_COPY_MESSAGES_PER_TASK = 16
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,8 @@ def consumer_options(address: str, pipeline: str) -> dict[str, str]:
 class KafkaReader:
     def __init__(self, spark: SparkSession, address: str, pipeline: str) -> None:
         self.memory = Memory(spark)
+        self.address = address
         self._spark = spark
-        self._pipeline = pipeline
         self.options = consumer_options(address, pipeline)
 
     def events(self, span: Span, pipeline: Pipeline, layouts: Mapping[str, Layout]) -> DataFrame:
@@ -93,24 +91,6 @@ class KafkaReader:
         events = reduce(DataFrame.union, frames)
         # One partition spares a small batch every shuffle, and gives it one file.
         return breaker(events if tasks or span.has(Trait.PIECES) else events.coalesce(1))
-
-    def copied_rows(self, copy: Copy, first_offset: int) -> DataFrame:
-        tasks = (copy.end_offset - first_offset) // _COPY_MESSAGES_PER_TASK
-        messages = self._read(copy_topic(self._pipeline), [first_offset], [copy.end_offset], tasks)
-        # Without a number that changes, each step runs the code that Java has already optimised.
-        attempts = [
-            f"key = x'{key.encode().hex()}'" + f" and offset < {end}" * (end < copy.end_offset)
-            for key, end in copy.attempts.items()
-        ]
-        messages = messages.where(_any_of(attempts))
-        if copy.largest_message > MAX_MESSAGE_BYTES:
-            messages = _joined(messages, self.memory.breaker(copy.largest_message))
-        columns = copy.shape.columns
-        return (
-            _decoded(messages, copy_schema(copy.shape))
-            .selectExpr("record.relation_oid as part", "explode(record.rows) as copied")
-            .selectExpr(*conform_avro(columns, columns, "copied"), "part")
-        )
 
     def _read(self, topic: str, start: Sequence[int], end: Sequence[int], tasks: int) -> DataFrame:
         ranges = {n: pair for n, pair in enumerate(zip_longest(start, end, fillvalue=0)) if pair[0] < pair[1]}

@@ -6,6 +6,8 @@ from typing import Any
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
+from spark_apply.data_files import ROWS_PER_FILE
+
 # The lake is only right with these.
 _REQUIRED = {
     "spark.sql.session.timeZone": "UTC",
@@ -41,8 +43,7 @@ TUNING = {
     "spark.databricks.delta.snapshotPartitions": "1",
     "spark.databricks.delta.history.metricsEnabled": "false",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
-    # Smaller files let keys rule more of them out.
-    "spark.sql.files.maxRecordsPerFile": "1000000",
+    "spark.sql.files.maxRecordsPerFile": str(ROWS_PER_FILE),
 }
 PLAIN_CHECKPOINTS = (
     "spark.sql.streaming.checkpointFileManagerClass",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from schemas.control import Copy, Staged
 from schemas.control_state import dump_record, load_record
+from spark_apply.copy_reading import COPY_GAP, copied_rows
+from spark_apply.copy_writing import write_files
 from spark_apply.data_files import DataFile, count_rows
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake import LakeTable
@@ -35,9 +37,11 @@ def stage(lake: LakeTable, reader: KafkaReader, copy_id: str, copy: Copy) -> Man
         raise BrokenGenerationError("some files of its copy are gone")
     if copy.rows <= manifest.staged.rows:
         return manifest
-    written = lake.delta.write(reader.copied_rows(copy, manifest.staged.end_offset), copy.shape)
+    rows = copied_rows(reader.address, lake.pipeline.name, copy, manifest.staged.end_offset, lake.folder.work)
+    written = list(write_files(lake.folder.path, copy.shape, rows))
+    lake.folder.sync_data(file.path for file in written)
     if manifest.staged.rows + count_rows(written) != copy.rows:
-        raise BrokenGenerationError("Kafka no longer has all the rows of its copy")
+        raise BrokenGenerationError(COPY_GAP)
     manifest = Manifest(Staged(copy.end_offset, copy.rows, copy.size), (*manifest.files, *written))
     draft = path.with_suffix(".draft")
     draft.write_bytes(dump_record(manifest))

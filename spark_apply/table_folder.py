@@ -52,6 +52,10 @@ class TableFolder:
             return status.st_ino, status.st_mtime_ns
         return None
 
+    def sync_data(self, names: Iterable[str]) -> None:
+        paths = [self.path / name for name in names]
+        sync({*paths, *(path.parent for path in paths)})
+
     def sync_version(self, version: int) -> None:
         sync([*filter(Path.exists, self._files_of(version)), self._log])
 

@@ -102,7 +102,7 @@ class TableWorker:
         try:
             largest = (
                 control.positions[table.oid].largest_row,
-                *(c.largest_message for c in table.live_copies.values()),
+                *(c.largest_row for c in table.live_copies.values()),
             )
             with self._reader.memory.room_for(0 if step is Step.OPEN else max(largest)):
                 self._take(step, control, table)

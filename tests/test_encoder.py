@@ -1,5 +1,6 @@
 """The compiled encoder must write the very bytes that fastavro writes for the reference's values."""
 
+import json
 import math
 import struct
 from datetime import date, datetime
@@ -13,7 +14,7 @@ from schemas.columns import Column, ColumnType, Shape
 from schemas.events import event_schema, key_schema, read_avro, row_schema, write_avro
 from schemas.names import avro_field_names
 from tests.support import wire
-from tests.support.reference import lake_value
+from tests.support.reference import comparable, lake_value
 
 ODD_MOMENTS = st.sampled_from(["infinity", "-infinity", "0044-03-15 BC", "20255-01-01", "5874897-12-31"])
 NUMERICS = st.sampled_from(["NaN", "Infinity", "-Infinity", "0"]) | st.from_regex(
@@ -95,6 +96,19 @@ def test_copied_rows_match_fastavro(data):
     assert encoded.records() == [
         write_avro(row_schema(shape.columns), record(shape, shape.columns, row)) for row in rows
     ]
+
+
+@given(st.data())
+def test_copied_rows_reach_arrow_whole(data):
+    shape = data.draw(shapes())
+    rows = data.draw(st.lists(rows_of(shape), min_size=1, max_size=12))
+    encoder = Encoder(shape, Dialect())
+    batch = encoder.in_arrow(encoder.lines(bytearray(b"".join(map(wire.copy_line, rows))), len(rows)))
+    batch.validate(full=True)
+    for found, row in zip(batch.to_pylist(), rows, strict=True):
+        *values, rescued = found.values()
+        *wanted, wanted_rescued = record(shape, shape.columns, row).values()
+        assert (comparable(values), rescued and json.loads(rescued)) == (comparable(wanted), wanted_rescued)
 
 
 @given(st.data(), st.lists(st.sampled_from(["insert", "update", "move", "delete"]), min_size=1, max_size=4))

@@ -49,7 +49,8 @@ def stage_by_stage(
         yield rate, system.title, count / (time.time() - system.streaming_since())
         yield Metric("Its peak memory", "MB", 2), system.title, system.capture_memory() / 1e6
         yield Metric("Its size in Kafka", "bytes a change", 2), system.title, system.kafka_bytes() / count
-        if baseline_applies or isinstance(system, Walbrook):
+        # `catch_up` takes the headline's backlog on into Delta.
+        if not is_headline and (baseline_applies or isinstance(system, Walbrook)):
             began = time.time()
             system.start()
             seconds = system.await_value("orders", "id", last_id) - began

@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from producer.encoding.kernel import Ints
+from schemas.arrow_rows import Rows
 from schemas.columns import Shape
 from schemas.names import RESCUED_COLUMN
-from walbrook.comparison.rows import Rows, rescued_texts
+from walbrook.comparison.rows import rescued_texts
 
 _BOOL, _BYTEA, _INT8, _TEXT, _FLOAT8, _DATE, _TIMESTAMP, _TIMESTAMPTZ = 16, 17, 20, 25, 701, 1082, 1114, 1184
 _EPOCH = date(2000, 1, 1)

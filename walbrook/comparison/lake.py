@@ -14,9 +14,10 @@ from deltalake import DeltaTable, QueryBuilder
 from producer.encoding.kernel import Ints
 from producer.postgres import first_line
 from producer.subject import Subject
+from schemas.arrow_rows import Rows
 from spark_apply.lake_schema import delta_schema
 from walbrook.comparison.resized import resized_files, with_true_sizes
-from walbrook.comparison.rows import Rows, arrow_schema
+from walbrook.comparison.rows import arrow_schema
 
 _BATCH_BYTES = 8 << 20
 _BATCH_VALUES = 1 << 20

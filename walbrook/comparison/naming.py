@@ -11,12 +11,13 @@ import pyarrow as pa
 from pydantic import JsonValue
 
 from producer.encoding.kernel import Ints
+from schemas.arrow_rows import Rows
 from schemas.columns import Shape
 from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN, short_hash
 from walbrook.comparison.canonical import exact_digests
 from walbrook.comparison.ranges import RANGES
 from walbrook.comparison.result import ColumnDifference, Difference
-from walbrook.comparison.rows import Rows, rescued_texts
+from walbrook.comparison.rows import rescued_texts
 from walbrook.comparison.settling import COUNT, KEY, RANGE, ROW
 from walbrook.comparison.sides import Side
 

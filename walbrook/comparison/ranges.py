@@ -8,10 +8,10 @@ from psycopg import sql
 
 from producer.encoding.kernel import Ints
 from producer.subject import Subject
+from schemas.arrow_rows import Rows
 from walbrook.comparison import canonical_sql
 from walbrook.comparison.canonical import digests
 from walbrook.comparison.lake import Lake
-from walbrook.comparison.rows import Rows
 
 RANGES = 1 << 12
 

@@ -15,12 +15,12 @@ from producer.encoding.kernel import Ints
 from producer.postgres import Connection
 from producer.source import Name
 from producer.subject import Subject
+from schemas.arrow_rows import Rows
 from schemas.names import RESCUED_COLUMN
 from walbrook.comparison.canonical import digests, plain_columns
 from walbrook.comparison.canonical_sql import row_digest
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import RANGES, Ranges
-from walbrook.comparison.rows import Rows
 from walbrook.comparison.scanner import Scanner
 
 type Mask = NDArray[np.bool_]

@@ -1,34 +1,29 @@
 """Reads the rows of chosen ranges from either side. The source's go through the pipeline's own encoder."""
 
-import json
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import Protocol
 
-import fastavro
 import numpy as np
 import pyarrow as pa
 from psycopg import sql
 
-from producer.encoding.encoder import Encoder, avro_long
+from producer.encoding.encoder import Encoder
 from producer.encoding.kernel import Ints
 from producer.postgres import Connection, copy_out
 from producer.source import Name
 from producer.subject import Subject
-from schemas.columns import MAX_PRECISION, Column, ColumnType, Kind, Shape
-from schemas.events import AvroSchema, read_avro, row_schema
+from schemas.arrow_rows import Rows
+from schemas.columns import Column, ColumnType, Kind, Shape
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import Ranges
-from walbrook.comparison.rows import Rows, arrow_schema
+from walbrook.comparison.rows import arrow_schema
 from walbrook.comparison.scanner import Scanner
 from walbrook.comparison.screening import Mask
 
 _BATCH_BYTES = 1 << 20
 _RANGE = Column(0, "range", ColumnType(Kind.INTEGER))
-# Arrow takes these as numbers, which spares making a Python object of each.
-_AS_NUMBER = {Kind.DATE: Kind.INTEGER, Kind.TIMESTAMP: Kind.LONG, Kind.TIMESTAMP_NTZ: Kind.LONG}
 
 type Reduce[T] = Callable[[Rows, Ints], T]
 
@@ -53,10 +48,7 @@ class SourceSide:
     def __init__(self, subject: Subject, scanner: Scanner, ranges: Ranges) -> None:
         self._subject, self._scanner, self._ranges = subject, scanner, ranges
         self._schema = arrow_schema(subject.shape)
-        columns = (*subject.shape.columns, _RANGE)
-        self._encoder = Encoder(Shape(columns, ()), subject.dialect)
-        row = row_schema(list(map(_as_decoded, columns)))
-        self._avro = cast(AvroSchema, fastavro.parse_schema({"type": "array", "items": row}))
+        self._encoder = Encoder(Shape((*subject.shape.columns, _RANGE), ()), subject.dialect)
 
     def read[T](self, chosen: Mask, reduce: Reduce[T]) -> Iterator[T]:
         for heap in self._subject.source.heaps.values():
@@ -75,16 +67,6 @@ class SourceSide:
         return [reduce(*self._decode(heap, text, count)) for text, count in batches]
 
     def _decode(self, heap: Name, text: bytearray, count: int) -> tuple[Rows, Ints]:
-        body = b"".join((avro_long(count), self._encoder.lines(text, count).data, avro_long(0)))
-        *columns, numbers, rescued = zip(*map(dict.values, read_avro(self._avro, body)), strict=True)
-        columns.append(tuple(texts and json.dumps(texts, ensure_ascii=False) for texts in rescued))
-        if self._subject.shape.partitioned:
-            columns.append((heap.oid,) * count)
-        arrays = list(map(pa.array, columns, self._schema.types, strict=True))
-        return pa.record_batch(arrays, schema=self._schema), np.array(numbers)
-
-
-def _as_decoded(column: Column) -> Column:
-    # One precision for all: fastavro sets it on a decimal context that every thread shares.
-    kind = _AS_NUMBER.get(column.type.kind, column.type.kind)
-    return replace(column, type=replace(column.type, kind=kind, precision=MAX_PRECISION))
+        *columns, numbers, rescued = self._encoder.in_arrow(self._encoder.lines(text, count)).columns
+        partition = [pa.repeat(heap.oid, count)] if self._subject.shape.partitioned else []
+        return pa.record_batch([*columns, rescued, *partition], schema=self._schema), numbers.to_numpy()
