@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 from infra.jars import SPARK, JarSet, resolve
 from infra.spark import local_environment
 from schemas.settings import Settings
+from spark_apply.data_files import ROWS_PER_FILE
 from spark_apply.session import TUNING, start_session
 
 DEBEZIUM = JarSet("Debezium", ("io.debezium:debezium-connector-postgres:3.8.0.Final",), transitive=True)
@@ -22,6 +23,8 @@ _FOR_MERGE = {
     "spark.databricks.delta.merge.failSourceCachedAfterMaterialization": "false",
     "spark.databricks.delta.autoCompact.enabled": "true",
     "spark.sql.autoBroadcastJoinThreshold": "64m",
+    "spark.sql.join.preferSortMergeJoin": "false",
+    "spark.sql.files.maxRecordsPerFile": str(ROWS_PER_FILE),
 }
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from producer import catalog_sql
-from producer.encoding.kernel import Ints
 from producer.postgres import Connection, codec_of, one_row
 from producer.source import Attribute, Heap, Listing, Name, PgType, Publication, Reading, SourceTable, UniqueIndex
+from schemas.kernel import Ints
 
 PUBLICATION_COMMENT = "Made by Walbrook"
 

@@ -29,7 +29,7 @@ from producer.ranges import LARGEST_RANGE, Extent
 from producer.sink import Sink
 from producer.slots import create_slot
 from producer.snapshots import GaveWayError, SnapshotReaders
-from schemas.arrow_rows import range_writer
+from schemas.arrow_rows import range_writer, stored_schema
 from schemas.control import Range
 from schemas.events import MAX_MESSAGE_BYTES
 from schemas.names import copy_topic
@@ -235,7 +235,7 @@ class CopyRound(threading.Thread):
         query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted).format(
             columns, extent.heap.name.identifier, extent.condition(part)
         )
-        with range_writer(read.file, job.encoder.arrow_schema, part.heap) as writer:
+        with range_writer(read.file, stored_schema(shape.columns), part.heap) as writer:
             for text, count in copy_out(connection, query, _BATCH_BYTES, self.stop):
                 read.source_bytes += len(text)
                 rows = job.encoder.lines(text, count)

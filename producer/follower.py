@@ -24,7 +24,7 @@ from producer.shaping import ShapeBuilder
 from producer.source import Heap, PgType, SourceTable
 from producer.vetting import Refusal, Verdict
 from schemas.columns import Column, Fill, Shape
-from schemas.control import Ack, Copy, Cut, Part, Position, Table, Trait
+from schemas.control import Ack, Copy, Cut, Part, Position, Table
 from schemas.lsn import Lsn
 from schemas.names import display_name
 from schemas.problems import Backoff, Code, Problem
@@ -352,8 +352,6 @@ class Follower:
         if not incomplete and not self.notes.is_complete:
             self.table = replace(self.table, copies=self.table.copies + self._takes_rows)
             self.notes = replace(self.notes, is_new=False, is_complete=True, is_requested=False)
-        if self.table.parts != self._sealed.parts:
-            self.tally.traits.add(Trait.RESET)
         held = incomplete or self._in_doubt or lsn < self.notes.held_until
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut = Cut(self._clock.next_cut, lsn)

@@ -10,13 +10,13 @@ from contextlib import closing
 
 import numpy as np
 
-from producer.encoding.kernel import Ints
 from producer.pgoutput import COMMIT_TIME, LSN, XID
 from producer.postgres import Connection, StoppingError, one_row
 from producer.replication import ReplicationStream
 from producer.slots import Slot
 from schemas.control import Cut, Server
 from schemas.control_state import ControlState
+from schemas.kernel import Ints
 from schemas.lsn import Lsn, format_lsn, parse_lsn
 from schemas.settings import Settings
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from producer.source import Attribute, Heap
-from schemas.control import Cut, Position, Table, Trait
+from schemas.control import Cut, Position, Table
 from schemas.lsn import Lsn
 from schemas.problems import Problem
 
@@ -34,7 +34,6 @@ class Tally:
     events: int = 0
     rescued: int = 0
     largest_row: int = 0
-    traits: set[Trait] = field(default_factory=set)
     layouts: set[str] = field(default_factory=set)
 
     def added_to(
@@ -51,7 +50,6 @@ class Tally:
             last.rescued + self.rescued + sum(copy.rescued for copy in copies),
             max(earlier_largest, self.largest_row, *(copy.largest_row for copy in copies)),
             held,
-            last.traits | dict.fromkeys(self.traits, cut.number),
             {key: n for key, n in last.layouts.items() if n > table.start.cut}
             | dict.fromkeys(self.layouts, cut.number),
         )

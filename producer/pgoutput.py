@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from producer.encoding.kernel import Bytes, Ints, compiled, read_unsigned
 from schemas.errors import WalbrookError
+from schemas.kernel import Bytes, Ints, compiled, read_unsigned
 from schemas.lsn import Lsn
 
 BEGIN, COMMIT, INSERT, UPDATE, DELETE, TRUNCATE, RELATION, TYPE, ORIGIN, KEEPALIVE = b"BCIUDTRYOk"

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from producer.catalog import Catalog
-from producer.encoding.kernel import Ints
 from producer.follower import FIRST_COPY, Follower
 from producer.notes import HeapNotes, Notes
 from producer.paths import free_path, path_moves
@@ -22,6 +21,7 @@ from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
 from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError, did_you_mean
+from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import table_topic
 from schemas.problems import Code, Problem

@@ -1,20 +1,20 @@
 """Turns the stream's messages into events on each table's topic."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from producer.encoding.encoder import Encoded, Encoder, avro_long
-from producer.encoding.kernel import Ints
 from producer.follower import Follower
 from producer.history import commit_of
 from producer.limits import RowTooLargeError, check_row_sizes
 from producer.matching import Numbers, match_by_name
 from producer.pgoutput import (
     COMMIT_TIME,
-    INSERT,
     KIND,
     LSN,
     OID,
@@ -33,9 +33,11 @@ from producer.sink import Sink, into_pieces
 from producer.topics import Topics
 from producer.typemap import STRING
 from schemas.columns import Column, ColumnType, Kind, Shape
-from schemas.control import Trait
 from schemas.events import MAX_MESSAGE_BYTES, Layout, key_schema, read_avro, write_avro
+from schemas.kernel import Ints
 from schemas.lsn import Lsn
+
+type _Written = tuple[Ints, Encoded]  # one heap's changes
 
 
 @dataclass
@@ -83,13 +85,20 @@ class Router:
         if not len(rows):
             return
         rows = rows[np.argsort(rows[:, OID], kind="stable")]
+        by_table = defaultdict[Follower, list[_Written]](list)
         for changes in np.split(rows, np.flatnonzero(np.diff(rows[:, OID])) + 1):
             oid = int(changes[0, OID])
             follower = self._registry.by_heap.get(oid)
-            if follower and not follower.notes.stop:
-                self._send_heap(follower, oid, messages.text, changes)
+            if (
+                follower
+                and not follower.notes.stop
+                and (encoded := self._encode(follower, oid, messages.text, changes))
+            ):
+                by_table[follower].append((changes, encoded))
+        for follower, heaps in by_table.items():
+            self._produce(follower, heaps)
 
-    def _send_heap(self, follower: Follower, oid: int, text: bytearray, changes: Ints) -> None:
+    def _encode(self, follower: Follower, oid: int, text: bytearray, changes: Ints) -> Encoded | None:
         last_lsn = int(changes[-1, LSN])
         encoder, layout = self._writer(follower, oid, last_lsn)
         value_head = bytes.fromhex(layout.header) + avro_long(self._epoch) + avro_long(oid)
@@ -106,27 +115,25 @@ class Router:
         except RowTooLargeError as error:
             if counts:
                 follower.stop_at_row(error)
-            return
+            return None
 
         tally = follower.tally
         tally.events += len(changes)
         tally.rescued += encoded.rescued
         tally.layouts.add(layout.header)
-        if (changes[:, KIND] != INSERT).any():
-            tally.traits.add(Trait.MUTATION)
-        if encoded.unchanged:
-            tally.traits.add(Trait.UNCHANGED)
-        self._produce(follower, encoded)
+        tally.largest_row = max(tally.largest_row, encoded.largest)
+        return encoded
 
-    def _produce(self, follower: Follower, encoded: Encoded) -> None:
-        records, topic = encoded.records(), follower.table.topic
-        keys, values = records[::2], records[1::2]
-        largest = encoded.largest
-        follower.tally.largest_row = max(follower.tally.largest_row, largest)
-        if largest <= MAX_MESSAGE_BYTES:
+    def _produce(self, follower: Follower, heaps: list[_Written]) -> None:
+        records = list(chain.from_iterable(encoded.records() for _, encoded in heaps))
+        keys, values, topic = records[::2], records[1::2], follower.table.topic
+        if len(heaps) > 1:  # the apply job counts on each Kafka partition being in the order of the source
+            changes = np.concatenate([changes for changes, _ in heaps])
+            order = np.lexsort((changes[:, ORDINAL], changes[:, LSN])).tolist()
+            keys, values = [keys[n] for n in order], [values[n] for n in order]
+        if all(encoded.largest <= MAX_MESSAGE_BYTES for _, encoded in heaps):
             self._sink.send_all(topic, keys, values)
             return
-        follower.tally.traits.add(Trait.PIECES)
         for key, value in zip(keys, values, strict=True):
             for piece in into_pieces(value):
                 self._sink.send(topic, key, piece)
@@ -147,7 +154,6 @@ class Router:
             self._sink.send(follower.table.topic, key, value, partition)
             follower.tally.events += 1
         follower.tally.layouts.add(layout.header)
-        follower.tally.traits.add(Trait.MUTATION)
 
     def _writer(self, follower: Follower, oid: int, lsn: Lsn) -> tuple[Encoder, Layout]:
         route = self._routes.get(oid)

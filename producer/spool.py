@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from producer.encoding.kernel import Bytes, Ints, compiled
 from producer.pgoutput import (
     STREAM_ABORT,
     STREAM_COMMIT,
@@ -25,6 +24,7 @@ from producer.pgoutput import (
     parse_stream_message,
 )
 from producer.spooled_transaction import Batch, FindRolledBack, SpooledTransaction
+from schemas.kernel import Bytes, Ints, compiled
 
 PLUGIN_OPTIONS = "proto_version '2', streaming 'on'"
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from producer.encoding.kernel import Bytes, Ints, compiled, put_raw, read_unsigned
 from producer.pgoutput import (
     DELETE,
     INSERT,
@@ -25,6 +24,7 @@ from producer.pgoutput import (
     XLOG_HEADER,
     damaged,
 )
+from schemas.kernel import Bytes, Ints, compiled, put_raw, read_unsigned
 
 type Batch = tuple[bytearray, Ints]  # whole messages, and where each ends
 type FindRolledBack = Callable[[list[int]], list[int]]  # those of some subtransactions that did not commit

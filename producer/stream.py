@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from producer.copy_rounds import CopyRounds
-from producer.encoding.kernel import Ints
 from producer.mirror import Mirror
 from producer.pgoutput import XID, Messages, Scanner
 from producer.pins import PinRequest, Pins
@@ -34,6 +33,7 @@ from producer.slots import find_slot
 from producer.topics import Topics, has_shrunk, topic_changed
 from schemas.control import Cut
 from schemas.errors import UsageError
+from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import control_topic, copy_topic
 from schemas.problems import Code, Problem

@@ -1,6 +1,8 @@
-"""Rows in Arrow, with the lake's names and types. Copies travel in this form, and `verify` compares in it."""
+"""Rows in Arrow, with the lake's names and types. Copies travel in this form."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import IO
 
 import pyarrow as pa
@@ -31,11 +33,16 @@ def _arrow_type(kind: ColumnType) -> pa.DataType:
     return pa.list_(element) if kind.array else element
 
 
-def stored_schema(columns: Sequence[Column]) -> pa.Schema:
+@lru_cache(4096)
+def stored_schema(columns: tuple[Column, ...]) -> pa.Schema:
     """What a data file holds."""
     names = delta_field_names([column.name for column in columns])
     own = zip(names, (_arrow_type(column.type) for column in columns), strict=True)
     return pa.schema([*own, (RESCUED_COLUMN, pa.large_string())])
+
+
+def rescued_json(texts: Mapping[str, str]) -> str | None:
+    return json.dumps(texts, ensure_ascii=False, separators=(",", ":")) if texts else None
 
 
 def range_writer(file: IO[bytes], schema: pa.Schema, part: int) -> pa.RecordBatchStreamWriter:

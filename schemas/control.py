@@ -1,7 +1,6 @@
 """The records of the control topic. It is compacted: the newest record of each key is the pipeline's whole state."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from schemas.columns import Shape
 from schemas.lsn import Lsn
@@ -59,15 +58,6 @@ class Cut:
     keeps_history: bool = False  # someone is reading old versions of the lake
 
 
-class Trait(StrEnum):
-    """What a run of events contains, so that the apply job can plan without reading them."""
-
-    MUTATION = "mutation"  # anything but an insert
-    UNCHANGED = "unchanged"  # an update that leaves out a large value
-    PIECES = "pieces"
-    RESET = "reset"  # a part came, went or started over, so some events may not count
-
-
 @dataclass(frozen=True)
 class Position:
     """A table's share of the newest cut that changed it."""
@@ -79,7 +69,6 @@ class Position:
     rescued: int = 0
     largest_row: int = 0  # of the generation so far, in bytes of Avro
     held: bool = True  # the events so far do not add up to a state of the source table: wait for a later cut
-    traits: dict[Trait, int] = field(default_factory=dict)  # the newest cut with each
     layouts: dict[str, int] = field(default_factory=dict)  # the newest cut with each, by header
 
 

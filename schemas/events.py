@@ -20,6 +20,7 @@ HEADER_BYTES = 10
 # Below the 1 MB that a broker takes by default, with room for the key and for data that does not compress.
 MAX_MESSAGE_BYTES = 900_000
 MAX_ROW_BYTES = 256 << 20
+UNCHANGED_SCHEMA = {"type": "array", "items": "string"}
 RESCUED_SCHEMA = {"type": "map", "values": "string"}
 
 _AVRO_TYPES: dict[Kind, Any] = {
@@ -74,7 +75,7 @@ def event_schema(shape: Shape) -> AvroSchema:
         commit_time=_AVRO_TYPES[Kind.TIMESTAMP],
         old=["null", row_schema(shape.identity, "Identity")],
         new=["null", row_schema(shape.columns)],
-        unchanged={"type": "array", "items": "string"},
+        unchanged=UNCHANGED_SCHEMA,
     )
 
 

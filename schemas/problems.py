@@ -38,7 +38,6 @@ class Code(StrEnum):
     COPY_TOO_LARGE = "copy-too-large"
     ROW_TOO_LARGE = "row-too-large"
     FOREIGN_TABLE = "foreign-table"
-    SPARK_MEMORY = "spark-memory"
     LAKE_FULL = "lake-full"
     LAKE_READ_ONLY = "lake-read-only"
     LAKE_WRITE_FAILED = "lake-write-failed"
@@ -65,7 +64,6 @@ _CLASSES = {
         Code.SOURCE_EXHAUSTED,
         Code.STATE_FULL,
         Code.ROW_TOO_LARGE,
-        Code.SPARK_MEMORY,
         Code.LAKE_FULL,
     },
 }

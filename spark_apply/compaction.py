@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.draft import Draft
 from spark_apply.lake import LakeTable
 
 _FILES_PER_MERGE = 16
@@ -33,6 +34,6 @@ def worth_merging(files: Iterable[DataFile]) -> list[DataFile]:
 def compact(lake: LakeTable) -> None:
     delta, shape = lake.delta, lake.delta.shape
     if shape and (files := worth_merging(delta.files)):
-        tasks = math.ceil(sum(file.size for file in files) / (4 * _LARGE_BYTES))
-        merged = delta.write(delta.read(files, shape, shape).coalesce(tasks), shape)
-        lake.commit_same_rows([*set(delta.files).difference(files), *merged])
+        draft = Draft(lake.folder, shape, lake.largest_row)
+        draft.add_rewritten(files, shape)
+        lake.commit_same_rows([*set(delta.files).difference(files), *draft.finish()])

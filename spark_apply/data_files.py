@@ -4,16 +4,17 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from schemas.columns import Kind, Shape
 from schemas.names import PARTITION_COLUMN
-from spark_apply.fold import Summary
-from spark_apply.lake_schema import field_names
+from spark_apply.deletion_vectors import Descriptor, path_of
+from spark_apply.file_statistics import dump_statistics, load_statistics
 
 # Smaller files let keys rule more of them out.
 ROWS_PER_FILE = 1_000_000
+_KEPT_BY_REMOVE = ("path", "partitionValues", "size", "tags", "deletionVector", "baseRowId", "defaultRowCommitVersion")
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,15 @@ class DataFile:
 
     @cached_property
     def _stats(self) -> dict[str, Any]:
-        return dict(json.loads(self._add.get("stats") or "{}"))
+        return load_statistics(self._add.get("stats") or "{}")
 
     @property
     def path(self) -> str:
         return unquote(self._add["path"])
 
     @property
-    def has_vector_file(self) -> bool:
-        return bool(self._add.get("deletionVector", {}).get("storageType", "i") != "i")
-
-    @property
-    def name(self) -> str:
-        return str(self._add["path"]).rpartition("/")[2]
+    def vector(self) -> Descriptor | None:
+        return self._add.get("deletionVector")
 
     @property
     def size(self) -> int:
@@ -52,34 +49,34 @@ class DataFile:
 
     @property
     def deleted_rows(self) -> int:
-        return int(self._add.get("deletionVector", {}).get("cardinality", 0))
+        return int(self.vector["cardinality"]) if self.vector else 0
 
     @property
     def rows(self) -> int:
         return int(self._stats["numRecords"]) - self.deleted_rows
 
-    def as_added(self, changes_data: bool) -> str:
-        return json.dumps({"add": self._add | {"dataChange": changes_data}})
+    def bounds(self, field: str) -> tuple[object, object]:
+        lowest, highest = (self._stats.get(side, {}).get(field) for side in ("minValues", "maxValues"))
+        return lowest, highest
 
-    def may_hold(self, field: str, lowest: Any, highest: Any) -> bool:
-        low, high = (self._stats.get(side, {}).get(field) for side in ("minValues", "maxValues"))
-        return (low is None or low <= highest) and (high is None or high >= lowest)
+    def exists_in(self, folder: Path) -> bool:
+        vector_path = path_of(folder, self.vector) if self.vector else None
+        return (folder / self.path).exists() and (vector_path is None or vector_path.exists())
+
+    def with_vector(self, vector: Descriptor) -> DataFile:
+        stats = dump_statistics(self._stats | {"tightBounds": False})
+        return DataFile(json.dumps({"add": self._add | {"deletionVector": vector, "stats": stats}}))
+
+    def as_added(self, changes_data: bool) -> dict[str, Any]:
+        return {"add": self._add | {"dataChange": changes_data}}
+
+    def as_removed(self, changes_data: bool, at: int) -> dict[str, Any]:
+        kept = {name: self._add[name] for name in _KEPT_BY_REMOVE if name in self._add}
+        count = {"stats": json.dumps({"numRecords": self._stats["numRecords"]})}
+        return {
+            "remove": kept | count | {"deletionTimestamp": at, "dataChange": changes_data, "extendedFileMetadata": True}
+        }
 
 
 def count_rows(files: Iterable[DataFile]) -> int:
     return sum(file.rows for file in files)
-
-
-def has_key_range(shape: Shape) -> bool:
-    """Whether the statistics of the first key column compare in Python as they do in Spark."""
-    kinds = (Kind.SHORT, Kind.INTEGER, Kind.LONG, Kind.STRING)
-    return bool(shape.key) and shape.identity[0].type.kind in kinds and not shape.identity[0].type.array
-
-
-def candidates(files: Iterable[DataFile], shape: Shape, summary: Summary) -> list[DataFile]:
-    """The files that may hold a row that the changes replace."""
-    found = [file for file in files if summary.takes and (file.part is None or file.part in summary.parts)]
-    if summary.lowest_key is None or shape.identity[0].can_rescue:
-        return found
-    field = field_names(shape)[shape.columns.index(shape.identity[0])]
-    return [file for file in found if file.may_hold(field, summary.lowest_key, summary.highest_key)]

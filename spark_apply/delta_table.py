@@ -1,32 +1,28 @@
 """One Delta table, through Delta's own transaction classes. This is the only module that calls them.
 
-The DataFrame API cannot put staged files, deletions, new rows, a new schema and our progress into one commit, and
-MERGE passes over the table three times. Here files are first written or given deletion vectors, unseen by readers,
-and `commit` then names the set of files that the table has.
+The DataFrame API cannot put staged files, deletions, new rows, a new schema and our progress into one commit. Here
+`commit` names the set of files that the table has.
 """
 
 import json
 import time
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 from schemas.columns import Kind, Shape
 from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile
-from spark_apply.lake_schema import delta_schema, from_lake, partition_columns, to_lake
-from spark_apply.rows import text
-from spark_apply.table_folder import DOMAIN, TableFolder, sync
+from spark_apply.lake_schema import delta_schema, partition_columns
+from spark_apply.table_folder import DOMAIN, TableFolder
 
 _OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history"
 _RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
 _PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
 _PROPERTIES_OF_NEW_TABLES = {"delta.checkpointInterval": "50"}
-_SCANNED_ROWS_PER_TASK = 1_500_000
 
 
 class _Jvm:
@@ -43,8 +39,6 @@ class _Jvm:
         self.table_at = jvm.io.delta.tables.DeltaTable.forPath
         self.by_minute = delta.TruncationGranularity.MINUTE()
         self.action = delta.actions.Action.fromJson
-        self.snapshot_of = delta.DummySnapshot
-        self.build_vectors = delta.commands.DeletionVectorBitmapGenerator.buildDeletionVectors
         self.update = getattr(delta, "DeltaOperations$StreamingUpdate")
         self.update_mode = jvm.org.apache.spark.sql.streaming.OutputMode.Update()
         self.optimize = getattr(delta, "DeltaOperations$Optimize")
@@ -57,7 +51,6 @@ class DeltaTable:
     """The table as of one version. After an outside commit or a failure, make a new one."""
 
     def __init__(self, spark: SparkSession, folder: TableFolder, owner: str, history_hours: float) -> None:
-        self._spark = spark
         self._jvm = jvm = _jvm_of(spark)
         self._folder = folder
         self._new_owner = owner
@@ -66,8 +59,6 @@ class DeltaTable:
         jvm.logs.invalidateCache(jvm.session, self._path)
         self._log = jvm.logs.forTable(jvm.session, self._path)
         self._snapshot = self._log.update(False, jvm.none, jvm.none)
-        self._actions: dict[DataFile, Any] = {}
-        self._readers: dict[Shape, Any] = {}
         self.version = int(self._snapshot.version())
         self._read_metadata()
         self._make_durable()  # its writer may have been killed before it could
@@ -98,66 +89,18 @@ class DeltaTable:
     def _newest_stamps(self) -> list[tuple[int, int] | None]:
         return [self._folder.stamp(version) for version in (self.version - 1, self.version)]
 
-    def has_all(self, files: Collection[DataFile]) -> bool:
-        return all(path.exists() for file in files for path in self._paths_of(file))
-
-    def _paths_of(self, file: DataFile) -> list[Path]:
-        paths = [self._folder.path / file.path]
-        if file.has_vector_file:
-            paths.append(Path(self._action(file).deletionVector().absolutePath(self._path).toUri().getPath()))
-        return paths
-
     def stored_progress(self) -> str | None:
         domains = self._jvm.to_java(self._snapshot.domainMetadata()) if self.exists else ()
         return next((str(domain.configuration()) for domain in domains if domain.domain() == DOMAIN), None)
 
     @cached_property
     def files(self) -> list[DataFile]:
-        return self._adopt(self._snapshot.allFiles().collectAsList()) if self.exists else []
-
-    def read(self, files: Collection[DataFile], stored: Shape, wanted: Shape) -> DataFrame:
-        """The rows of files written under `stored`, each with its `file` and `position`."""
-        jvm = self._jvm
-        if stored not in self._readers:
-            txn = self._transaction(stored)
-            self._readers[stored] = jvm.snapshot_of(
-                self._log.logPath(), self._log, txn.metadata(), jvm.none, jvm.some(txn.protocol())
-            )
-        frame = self._log.createDataFrame(self._readers[stored], self._seq(files), False, jvm.none)
-        place = "_metadata.file_name as file", "_metadata.row_index as position"
-        return DataFrame(frame, self._spark).selectExpr(*from_lake(stored, wanted), *place)
-
-    def write(self, rows: DataFrame, shape: Shape) -> list[DataFile]:
-        written = self._transaction(shape).writeFiles(rows.selectExpr(*to_lake(shape))._jdf)
-        files = [file for file in self._adopt(self._jvm.to_java(written)) if file.rows]
-        self._folder.sync_data(file.path for file in files)
-        return files
-
-    def without(self, files: Sequence[DataFile], rows: DataFrame) -> list[DataFile]:
-        """The same files less `rows`, which were read from them."""
-        earlier = ", ".join(
-            f"{text(file.name)}, '{self._action(file).deletionVector().serializeToBase64()}'"
-            for file in files
-            if file.deleted_rows
-        )
-        vector = f"map({earlier})[file]" if earlier else "cast(null as string)"
-        marks = rows.selectExpr("file as filePath", f"{vector} as deletionVectorId", "position as rowIndexCol")
-        if sum(file.rows + file.deleted_rows for file in files) <= _SCANNED_ROWS_PER_TASK:
-            marks = marks.coalesce(1)  # spares a shuffle
-        remaining = {file.name: file for file in files}
-        for result in self._jvm.to_java(self._jvm.build_vectors(self._jvm.session, marks._jdf, self._log, 0)):
-            name = result.filePath()
-            (remaining[name],) = self._adopt(
-                [self._action(remaining[name]).removeRows(result.deletionVector(), True, True)._1()]
-            )
-        left = [file for file in remaining.values() if file.rows]
-        sync({path for file in set(left).difference(files) for path in self._paths_of(file)[1:]})
-        return left
+        added = self._snapshot.allFiles().collectAsList() if self.exists else ()
+        return [DataFile(action.json()) for action in added]
 
     def commit(self, shape: Shape, files: Collection[DataFile], app: str, cut: int, progress: str, note: str) -> None:
         jvm = self._jvm
-        mark = jvm.action(json.dumps({"txn": {"appId": app, "version": cut}}))
-        actions = [*self._difference(files, changes_data=True), mark]
+        actions = [*self._difference(files, changes_data=True), {"txn": {"appId": app, "version": cut}}]
         self._commit(shape, actions, progress, jvm.update(jvm.update_mode, app, cut, jvm.some(note)), files)
 
     def commit_compaction(self, files: Collection[DataFile], progress: str) -> None:
@@ -174,13 +117,14 @@ class DeltaTable:
         txn, changes_metadata = self._transaction(shape), bool(self._new_properties(shape))
         if not self.is_current():
             raise OutsideCommitError
-        version = txn.commit(self._jvm.to_seq([*actions, self._jvm.action(json.dumps(mark))]), operation)
+        version = txn.commit(
+            self._jvm.to_seq([self._jvm.action(json.dumps(each)) for each in (*actions, mark)]), operation
+        )
         self._snapshot = self._log.unsafeVolatileSnapshot()
         if not version == self._snapshot.version() == self.version + 1:
             raise OutsideCommitError
         self.version, self.files = version, list(files)
         self._make_durable()
-        self._actions = {file: self._actions[file] for file in files if file in self._actions}
         if changes_metadata:
             self._read_metadata()
 
@@ -193,9 +137,8 @@ class DeltaTable:
 
     def _difference(self, files: Collection[DataFile], *, changes_data: bool) -> list[Any]:
         before, now = set(self.files), int(time.time() * 1000)
-        removed = [self._action(file).removeWithTimestamp(now, changes_data) for file in before - set(files)]
-        added = [self._jvm.action(file.as_added(changes_data)) for file in files if file not in before]
-        return [*removed, *added]
+        removed = [file.as_removed(changes_data, now) for file in before - set(files)]
+        return [*removed, *(file.as_added(changes_data) for file in files if file not in before)]
 
     def _new_properties(self, shape: Shape) -> dict[str, str]:
         new: dict[str, str] = {}
@@ -222,19 +165,6 @@ class DeltaTable:
             }
             txn.updateMetadata(self._jvm.action(json.dumps({"metaData": metadata})), False)
         return txn
-
-    def _adopt(self, actions: Any) -> list[DataFile]:
-        adopted = {DataFile(action.json()): action for action in actions}
-        self._actions |= adopted
-        return list(adopted)
-
-    def _action(self, file: DataFile) -> Any:
-        if file not in self._actions:
-            self._actions[file] = self._jvm.action(file.action)
-        return self._actions[file]
-
-    def _seq(self, files: Collection[DataFile]) -> Any:
-        return self._jvm.to_seq([self._action(file) for file in files])
 
 
 class OutsideCommitError(Exception):

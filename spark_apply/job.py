@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -15,13 +16,13 @@ from filelock import FileLock, Timeout
 from pyspark.errors import StreamingQueryException
 from pyspark.sql import DataFrame, SparkSession
 
+from schemas.decoding import compile_decoder
 from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.kafka import list_topics
 from schemas.names import control_topic
 from schemas.settings import SIMPLE_SETTINGS, Settings, load_settings
-from spark_apply.reading import KafkaReader
 from spark_apply.scheduler import MissedRecordsError, Scheduler
-from spark_apply.session import control_session, start_session
+from spark_apply.session import consumer_options, control_session, start_session
 
 log = logging.getLogger("spark_apply.job")
 
@@ -35,6 +36,7 @@ def run(settings: Settings) -> None:
     list_topics(settings.kafka)
     with _sole_writer(settings):
         on_ctrl_c = signal.getsignal(signal.SIGINT)
+        threading.Thread(target=compile_decoder, daemon=True).start()  # while Java starts
         spark = start_session(settings.name)
         signal.signal(signal.SIGINT, on_ctrl_c)  # PySpark has put in its own
         while True:
@@ -63,8 +65,7 @@ def _sole_writer(settings: Settings) -> Iterator[None]:
 
 def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -> None:
     """The topic is compacted and Delta knows the progress, so each start reads it whole and keeps no checkpoint."""
-    reader = KafkaReader(spark, kafka, settings.name)
-    with closing(Scheduler(spark, settings, kafka, reader)) as scheduler:
+    with closing(Scheduler(spark, settings, kafka)) as scheduler:
 
         def take_batch(records: DataFrame, _: int) -> None:
             scheduler.take_records((key.decode(), value) for key, value in records.collect())
@@ -72,7 +73,11 @@ def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -
         query = (
             control_session(spark)
             .readStream.format("kafka")
-            .options(subscribe=control_topic(settings.name), startingOffsets="earliest", **reader.options)
+            .options(
+                subscribe=control_topic(settings.name),
+                startingOffsets="earliest",
+                **consumer_options(kafka, settings.name),
+            )
             .load()
             .select("key", "value")
             .writeStream.queryName(f"walbrook-{settings.name}")

@@ -64,8 +64,11 @@ class LakeTable:
     def is_current(self) -> bool:
         return self.delta.is_current() and self._vacuumed.exists()
 
+    def has_all(self, files: Collection[DataFile]) -> bool:
+        return all(file.exists_in(self.folder.path) for file in files)
+
     def check_files(self) -> None:
-        if not self.delta.has_all(self.delta.files):
+        if not self.has_all(self.delta.files):
             self._damage = "some files of the lake table are gone"
 
     def progress_of(self, table: Table) -> Progress | None:
@@ -81,7 +84,7 @@ class LakeTable:
         return progress
 
     def commit(self, table: Table, position: Position, files: Collection[DataFile]) -> None:
-        position = replace(position, traits={}, layouts={})
+        position = replace(position, layouts={})
         progress = Progress(
             self.pipeline.id, table.oid, table.generation, position, self.delta.version + 1, count_rows(files)
         )
@@ -95,6 +98,10 @@ class LakeTable:
         progress = replace(self._progress, version=self.delta.version + 1)
         self.delta.commit_compaction(files, dump_record(progress).decode())
         self._progress = progress
+
+    @property
+    def largest_row(self) -> int:
+        return self._progress.position.largest_row if self._progress else 0
 
     @property
     def is_vacuum_due(self) -> bool:

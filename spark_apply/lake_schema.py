@@ -4,7 +4,6 @@ from typing import Any
 
 from schemas.columns import ColumnType, Shape
 from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN, delta_field_names
-from spark_apply.rows import conform
 
 
 def field_names(shape: Shape) -> list[str]:
@@ -27,22 +26,6 @@ def delta_schema(shape: Shape) -> dict[str, Any]:
     fields = [field(name, delta_type(column.type), column.name) for name, column in columns]
     fields += [field(RESCUED_COLUMN, "string"), *(field(name, "long") for name in partition_columns(shape))]
     return {"type": "struct", "fields": fields}
-
-
-def to_lake(shape: Shape) -> list[str]:
-    columns = zip(shape.columns, field_names(shape), strict=True)
-    return [
-        *(f"c{column.id} as `{name}`" for column, name in columns),
-        f"to_json(rescued) as {RESCUED_COLUMN}",
-        *(f"part as {name}" for name in partition_columns(shape)),
-    ]
-
-
-def from_lake(stored: Shape, wanted: Shape) -> list[str]:
-    names = field_names(stored)
-    rescued = f"if({RESCUED_COLUMN} is null, null, from_json({RESCUED_COLUMN}, 'map<string, string>'))"
-    part = PARTITION_COLUMN if stored.partitioned else "0L"
-    return [*conform(stored.columns, wanted.columns, lambda place: f"`{names[place]}`", rescued), f"{part} as part"]
 
 
 def files_stay_valid(stored: Shape, wanted: Shape) -> bool:

@@ -26,9 +26,9 @@ class MissedRecordsError(Exception):
 
 
 class Scheduler:
-    def __init__(self, spark: SparkSession, settings: Settings, kafka: str, reader: KafkaReader) -> None:
+    def __init__(self, spark: SparkSession, settings: Settings, kafka: str) -> None:
         self._spark = spark
-        self._reader = reader
+        self._reader = KafkaReader(kafka, settings.name)
         self._settings = settings
         self._root = Path(settings.lake_root)
         self._topic = control_topic(settings.name)
@@ -90,6 +90,7 @@ class Scheduler:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
+        self._reader.close()
         self._acks.purge()  # its successor sends them again
 
     def _start(self, control: ControlState, table: Table) -> Future[None] | None:

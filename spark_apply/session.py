@@ -6,8 +6,6 @@ from typing import Any
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
-from spark_apply.data_files import ROWS_PER_FILE
-
 # The lake is only right with these.
 _REQUIRED = {
     "spark.sql.session.timeZone": "UTC",
@@ -43,21 +41,14 @@ TUNING = {
     "spark.databricks.delta.snapshotPartitions": "1",
     "spark.databricks.delta.history.metricsEnabled": "false",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
-    "spark.sql.files.maxRecordsPerFile": str(ROWS_PER_FILE),
 }
 PLAIN_CHECKPOINTS = (
     "spark.sql.streaming.checkpointFileManagerClass",
     "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager",
 )
-# Rows can be large, and Spark does not count the buffers that hold them.
-_FRUGALITY = {
-    "spark.memory.fraction": "0.3",
-    "spark.sql.parquet.columnarReaderBatchSize": "256",
-    "spark.hadoop.parquet.page.size.row.check.min": "1",
-}
 
 
-def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING | _FRUGALITY) -> SparkSession:
+def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING) -> SparkSession:
     # Only with the JVM up does SparkConf show what spark-submit was given.
     SparkContext._ensure_initialized()
     conf = SparkConf().setAll(list(_REQUIRED.items()))
@@ -88,3 +79,18 @@ def control_session(spark: SparkSession) -> SparkSession:
     session = spark.newSession()
     session.conf.set(*PLAIN_CHECKPOINTS)
     return session
+
+
+def consumer_options(address: str, pipeline: str) -> dict[str, str]:
+    return {
+        "kafka.bootstrap.servers": address,
+        # With a fixed group, executors reuse their consumers.
+        "kafka.group.id": f"{pipeline}.reader",
+        "kafka.isolation.level": "read_committed",
+        "kafka.allow.auto.create.topics": "false",
+        "kafka.enable.metrics.push": "false",
+        "kafka.max.poll.records": "20000",
+        "kafka.fetch.max.wait.ms": "10",
+        "kafka.receive.buffer.bytes": "-1",
+        "kafkaConsumer.pollTimeoutMs": "30000",
+    }

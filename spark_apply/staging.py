@@ -1,20 +1,26 @@
 """Writes a copy's rows into the table's folder as they arrive. No reader sees them until a commit names the files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 
+import pyarrow as pa
+
+from schemas.arrow_rows import Rows, range_reader
 from schemas.control import Copy, Staged
 from schemas.control_state import dump_record, load_record
-from spark_apply.copy_reading import COPY_GAP, copied_rows
-from spark_apply.copy_writing import write_files
+from schemas.names import copy_topic
 from spark_apply.data_files import DataFile, count_rows
+from spark_apply.draft import Draft
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake import LakeTable
-from spark_apply.reading import KafkaReader
+from spark_apply.reading import KafkaReader, gap_in
 from spark_apply.table_folder import sync
 
 _STEP_BYTES = 64 << 20
+_RANGE_BYTES_IN_MEMORY = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -33,21 +39,41 @@ def is_worth_staging(copy: Copy, staged: Staged | None) -> bool:
 def stage(lake: LakeTable, reader: KafkaReader, copy_id: str, copy: Copy) -> Manifest:
     path = _manifest_path(lake, copy_id)
     manifest = load_record(Manifest, path.read_bytes()) if path.exists() else Manifest(Staged(copy.first_offset))
-    if not lake.delta.has_all(manifest.files):
+    if not lake.has_all(manifest.files):
         raise BrokenGenerationError("some files of its copy are gone")
     if copy.rows <= manifest.staged.rows:
         return manifest
-    rows = copied_rows(reader.address, lake.pipeline.name, copy, manifest.staged.end_offset, lake.folder.work)
-    written = list(write_files(lake.folder.path, copy.shape, rows))
-    lake.folder.sync_data(file.path for file in written)
+    draft = Draft(lake.folder, copy.shape)
+    draft.add(_copied_rows(lake, reader, copy, manifest.staged.end_offset))
+    written = draft.finish()
     if manifest.staged.rows + count_rows(written) != copy.rows:
-        raise BrokenGenerationError(COPY_GAP)
+        raise gap_in(copy_topic(lake.pipeline.name))
     manifest = Manifest(Staged(copy.end_offset, copy.rows, copy.size), (*manifest.files, *written))
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(dump_record(manifest))
-    sync([draft])
-    sync([draft.replace(path)])
+    new = path.with_suffix(".draft")
+    new.write_bytes(dump_record(manifest))
+    sync([new])
+    sync([new.replace(path)])
     return manifest
+
+
+def _copied_rows(lake: LakeTable, reader: KafkaReader, copy: Copy, start: int) -> Iterator[tuple[int, Rows]]:
+    """Each batch with its part. A range comes in pieces, and an empty message ends it."""
+    topic, ends = copy_topic(lake.pipeline.name), {key.encode(): end for key, end in copy.attempts.items()}
+    with SpooledTemporaryFile(_RANGE_BYTES_IN_MEMORY, dir=str(lake.folder.work)) as file:
+        for message in chain.from_iterable(reader.messages(topic, 0, range(start, copy.end_offset), at_once=4)):
+            if (message.offset() or 0) >= ends.get(message.key() or b"", 0):
+                continue
+            if piece := message.value():
+                file.write(piece)
+                continue
+            file.seek(0)
+            try:
+                part, batches = range_reader(file)
+                yield from ((part, rows) for rows in batches)
+            except (pa.ArrowInvalid, OSError) as error:
+                raise gap_in(topic) from error
+            file.seek(0)
+            file.truncate()
 
 
 def forget_manifests(lake: LakeTable, *, keep: Collection[str]) -> None:

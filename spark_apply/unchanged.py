@@ -1,77 +1,95 @@
 """Fills in the large values that PostgreSQL leaves out of an update that does not touch them.
 
 Such a value comes from the newest earlier event of the same row that has it, or else from the lake. "The same row"
-survives key changes, so events are grouped by origin: the insert, or the lake's key, with which the row's history
-begins.
+survives changes of key.
 """
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import json
+from collections.abc import Iterator
 
-from schemas.columns import Shape
-from spark_apply.fold import Summary
-from spark_apply.memory import Breaker
-from spark_apply.rows import identity, rescued_map, row_columns, text
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-
-def rows_to_add(
-    folded: DataFrame, replaced: DataFrame | None, shape: Shape, summary: Summary, breaker: Breaker
-) -> DataFrame:
-    """`replaced` holds the lake's rows in which the histories may begin."""
-    ids = [column.id for column in shape.columns if column.id in summary.unchanged]
-    names = {column.id: text(column.name) for column in shape.columns}
-    sources = _with_origin(folded.where("live"), shape, summary.moves)
-    if replaced is not None:
-        # The lake's row is the first event of its history.
-        facts = ("-1L as lsn", "0L as ordinal", "false as adds", "cast(array() as array<int>) as unchanged")
-        older = replaced.selectExpr(*(f"c{n}" for n in ids), "rescued", *facts, f"{_stay(shape, 'null')} as origin")
-        sources = sources.unionByName(older, allowMissingColumns=True)
-
-    def newest(n: int) -> str:
-        value = f"if(array_contains(unchanged, {n}), null, named_struct('value', c{n}, 'text', rescued[{names[n]}]))"
-        return f"last({value}, true) over (partition by origin order by lsn, ordinal rows unbounded preceding) as f{n}"
-
-    texts = {
-        column.name: f"f{column.id}.text" if column.id in ids else f"rescued[{names[column.id]}]"
-        for column in shape.columns
-        if column.can_rescue
-    }
-    filled = {f"c{n}": f"f{n}.value" for n in ids} | {"rescued": rescued_map(texts)}
-    return (
-        breaker(sources)
-        .selectExpr("*", *map(newest, ids))
-        .where("adds")
-        .selectExpr(*(f"{filled.get(name, name)} as {name}" for name in row_columns(shape)))
-    )
+from schemas.arrow_rows import Rows, rescued_json
+from schemas.columns import Column, Shape
+from schemas.decoding import Mask
+from schemas.kernel import Ints
+from spark_apply.draft import Draft
+from spark_apply.events import Events
+from spark_apply.fold import NONE, Folded
+from spark_apply.matching import Match
+from spark_apply.rows import rescued_of
 
 
-def _stay(shape: Shape, began: str) -> str:
-    """A row's time under one key, from the event that put it there; NULL for a row that the lake has."""
-    key = ", ".join(f"'k{n}', {part}" for n, part in enumerate(identity(shape)))
-    return f"named_struct({key}, 'began', cast({began} as struct<lsn: long, ordinal: long>))"
+def rows_to_add(draft: Draft, events: Events, folded: Folded, matches: list[Match]) -> Iterator[tuple[Ints, Rows]]:
+    """In batches, each with its rows' parts. Small events may stand for more than fits in memory."""
+    shape, adds, count = draft.shape, folded.adds, len(events.new)
+    parts, rows = events.parts[events.new_events[adds]], events.new if len(adds) == count else events.new.take(adds)
+    columns = tuple(column for column in shape.columns if column.id in events.unchanged)
+    if not columns or folded.previous is None:
+        yield parts, rows
+        return
+
+    before, origins, from_lake = _versions_before(events, folded), np.full(len(adds), NONE), []
+    for column in columns:
+        sources = _follow(before, events.unchanged[column.id][events.new_events])[adds]
+        in_chunk = (sources != adds) & (sources < count)
+        donors = events.new.select([shape.columns.index(column), len(shape.columns)])
+        donors = donors.take(pa.array(sources, mask=~in_chunk))
+        rows = _overlay(rows, shape, column, donors.column(0), rescued_of(donors), in_chunk)
+        from_lake.append(sources > count)
+        origins = np.where(from_lake[-1], sources - count - 1, origins)
+
+    row_of, is_left = np.full(len(before), NONE), np.ones(len(adds), np.bool_)
+    row_of[origins[origins != NONE]] = np.flatnonzero(origins != NONE)
+    for match in matches:
+        needed = np.sort(np.unique(match.wanted, return_index=True)[1])
+        needed = needed[row_of[match.wanted[needed]] != NONE]
+        places = row_of[match.wanted[needed]]
+        row_of[match.wanted], is_left[places] = NONE, False
+        for older in draft.rows_at(match.file, columns, match.positions[needed]):
+            chosen, places = places[: len(older)], places[len(older) :]
+            filled = rows.take(chosen)
+            for column, values, mask in zip(columns, older.columns, from_lake, strict=False):
+                filled = _overlay(filled, shape, column, values, rescued_of(older), mask[chosen])
+            yield parts[chosen], filled
+    yield parts[is_left], rows.filter(is_left)
 
 
-def _with_origin(changes: DataFrame, shape: Shape, moves: int) -> DataFrame:
-    arrives = "not removes and (op = 'insert' or has_old)"
-    history = f"partition by {', '.join(identity(shape))} order by lsn, ordinal, removes desc rows unbounded preceding"
-    began = f"last(if({arrives}, struct(lsn, ordinal), null), true) over ({history})"
-    stays = changes.selectExpr("*", f"{began} as began").selectExpr("*", f"{_stay(shape, 'began')} as stay")
-    rows, origin = stays.where("not removes"), "stay"
-    if moves:
-        pairs = stays.where("op = 'update' and has_old").groupBy("lsn", "ordinal")
-        sides = F.expr("max(if(removes, null, stay)) as moved"), F.expr("max(if(removes, stay, null)) as first")
-        links = pairs.agg(*sides).select("moved", "first")
-        rows = rows.join(_to_first_stay(links) if moves > 1 else links, F.expr("stay = moved"), "left")
-        origin = "coalesce(first, stay)"
-    return rows.selectExpr(*row_columns(shape), "lsn", "ordinal", "adds", "unchanged", f"{origin} as origin")
+def _versions_before(events: Events, folded: Folded) -> Ints:
+    """For each of the n new rows, the one that it replaces. Then n stands for none, and n + 1 + i for `Wanted` i."""
+    assert folded.previous is not None
+    removals, count = len(events.old), len(events.new)
+    takes = folded.wanted.changes if folded.wanted else np.empty(0, np.int64)
+    replaced = np.where(folded.previous >= removals, folded.previous - removals, count)
+    replaced[takes] = count + 1 + np.arange(len(takes))
+    # An event's history lies behind its old key, if it has one.
+    first_change = np.empty(len(events.lsns), np.int64)
+    first_change[events.new_events] = removals + np.arange(count)
+    first_change[events.old_events] = np.arange(removals)
+    return np.concatenate([replaced[first_change[events.new_events]], count + np.arange(len(takes) + 1)])
 
 
-def _to_first_stay(links: DataFrame) -> DataFrame:
-    """Follows chains of key changes back to their start. Each round halves the longest chain."""
-    links = links.localCheckpoint()
-    while True:
-        earlier = links.selectExpr("moved as via", "first as further")
-        joined = links.join(earlier, F.expr("first = via"), "left")
-        if joined.where("via is not null").isEmpty():
-            return links
-        links = joined.selectExpr("moved", "coalesce(further, first) as first").localCheckpoint()
+def _follow(before: Ints, lacks: Mask) -> Ints:
+    """Each version's newest one that has the value. Each round halves the longest chain."""
+    sources = np.arange(len(before))
+    sources[: len(lacks)][lacks] = before[: len(lacks)][lacks]
+    while ((further := sources[sources]) != sources).any():
+        sources = further
+    return sources
+
+
+def _overlay(rows: Rows, shape: Shape, column: Column, values: pa.Array, rescued: pa.Array, mask: Mask) -> Rows:
+    """Takes one column's values and rescued texts for the rows in `mask`."""
+    columns, place = rows.columns, shape.columns.index(column)
+    columns[place] = pc.if_else(mask, values, columns[place])
+    if (has_texts := mask & np.array(rescued.is_valid())).any():
+
+        def merged(own: str | None, theirs: str) -> str | None:
+            given = {name: text for name, text in json.loads(theirs).items() if name == column.name}
+            return rescued_json(json.loads(own or "{}") | given)
+
+        texts = map(merged, *(each.filter(has_texts).to_pylist() for each in (columns[-1], rescued)), strict=True)
+        columns[-1] = pc.replace_with_mask(columns[-1], has_texts, pa.array(texts, rescued.type))
+    return pa.record_batch(columns, schema=rows.schema)

@@ -1,6 +1,8 @@
 """Decides what one lake table needs, does it, and says how that went. It is never run twice at once."""
 
 import logging
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -17,11 +19,14 @@ from spark_apply.diagnosis import diagnose
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake import LakeTable
 from spark_apply.lake_schema import files_stay_valid
-from spark_apply.memory import LARGE_ROW_BYTES
 from spark_apply.reading import KafkaReader
 from spark_apply.staging import forget_manifests, is_worth_staging, stage
 
 log = logging.getLogger(__name__)
+
+# Each takes several times its size in memory, so tables that have one take turns.
+_LARGE_ROW_BYTES = 32 << 20
+_large_rows = threading.Lock()
 
 
 class Step(Enum):
@@ -92,7 +97,7 @@ class TableWorker:
             return None
         stored = self._lake.delta.shape
         rewrites = stored is not None and stored != table.shape and not files_stay_valid(stored, table.shape)
-        is_long = is_new or copies or rewrites or position.largest_row > LARGE_ROW_BYTES
+        is_long = is_new or copies or rewrites or position.largest_row > _LARGE_ROW_BYTES
         return Step.REBUILD if is_long else Step.APPLY
 
     def take(self, step: Step, control: ControlState, table: Table) -> None:
@@ -104,7 +109,7 @@ class TableWorker:
                 control.positions[table.oid].largest_row,
                 *(c.largest_row for c in table.live_copies.values()),
             )
-            with self._reader.memory.room_for(0 if step is Step.OPEN else max(largest)):
+            with _large_rows if step.is_slow and max(largest) > _LARGE_ROW_BYTES else nullcontext():
                 self._take(step, control, table)
             # Opening the table again does not yet show that the step which failed will work.
             if step is Step.OPEN and self._backoff.problem and self.next_step(control, table):

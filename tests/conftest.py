@@ -17,7 +17,6 @@ os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:Reserved
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"
-spark_memory = "12GB"  # enough for a row at the limit, whatever the machine has
 
 [table."*.from_now"]
 copy = false

@@ -7,10 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from schemas.columns import Shape
 from spark_apply.compaction import worth_merging
-from spark_apply.copy_writing import write_files
 from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.parquet_files import write_files
 
 COLUMNS = """(id bigint primary key, s smallint, r real, f float8, n numeric(38,10), m numeric(5,2), d date,
               ts timestamp, tz timestamptz, v text, nothing int, b bytea, a int[], "é x" text)"""
@@ -46,7 +45,7 @@ def test_a_copy_has_the_statistics_of_the_same_rows_streamed(schema):
 )
 def test_bounds_enclose_every_value_or_are_left_out(tmp_path, values, bounds):
     column = pa.array(values, pa.large_string() if isinstance(values[0], str) else None)
-    (file,) = write_files(tmp_path, Shape((), ()), [(0, pa.record_batch({"v": column}))])
+    (file,) = write_files(tmp_path, [(None, pa.record_batch({"v": column}))])
     stats = json.loads(json.loads(file.action)["add"]["stats"])
     assert [stats[side].get("v") for side in ("minValues", "maxValues")] == bounds
 

@@ -94,11 +94,6 @@ def test_the_stages_run_apart_and_the_slot_waits_for_the_lake(services, database
     eventually(lambda: set(map(str, path.glob("*.parquet"))) == set(DeltaTable(path).file_uris()))
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
 
-    database.run("insert into t values (3, repeat('x', 40 << 20))")
-    assert (
-        "A row of 40 MiB needs more memory than Spark has: restart with --spark-memory 3GB" in pipeline.settle().stderr
-    )
-
 
 def test_an_adopted_publication_outlives_a_drop_of_the_running_pipeline(services, database, new_pipeline):
     database.run(f"{TABLE}; create table u (id int primary key); create publication theirs for table t")

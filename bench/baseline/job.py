@@ -15,7 +15,7 @@ from pyspark.sql.avro.functions import from_avro
 from pyspark.sql.functions import expr
 
 from bench.spark_script import rival_session
-from spark_apply.reading import EVENTS_PER_TASK, consumer_options
+from spark_apply.session import consumer_options
 
 _CONVERSIONS = {
     "io.debezium.time.Date": "date_from_unix_date({})",
@@ -24,6 +24,7 @@ _CONVERSIONS = {
 }
 _SCHEMA_ID = "int(conv(hex(substring({}, 2, 4)), 16, 10))"
 _THREADS = 4
+_EVENTS_PER_TASK = 100_000
 
 
 def _schema(number: int) -> Any:
@@ -45,7 +46,7 @@ def _apply_table(batch: DataFrame, number: int, content: Row) -> None:
         .select("offset", from_avro(expr("substring(value, 6)"), json.dumps(schema)).alias("record"))
         .selectExpr("offset", *map(_column, schema["fields"]))
     )
-    changes = changes.coalesce(1) if content.events < EVENTS_PER_TASK else changes
+    changes = changes.coalesce(1) if content.events < _EVENTS_PER_TASK else changes
 
     def append(rows: DataFrame) -> None:
         rows.select(columns).write.save(str(path), "delta", "append", txnAppId="baseline", txnVersion=number)

@@ -4,7 +4,7 @@ One such byte would make the server end the stream, for every table, at the same
 are read as stored and converted here. A byte that means nothing becomes U+FFFD, and the value is rescued in hex.
 """
 
-from producer.encoding.kernel import EXACT, NEAREST, Bytes, Ints, compiled, put_long
+from schemas.kernel import EXACT, NEAREST, Bytes, Ints, compiled, put_long
 
 _REPLACEMENT = 0xFFFD
 _HEX_DIGITS = tuple(b"0123456789abcdef")

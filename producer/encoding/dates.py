@@ -2,7 +2,7 @@
 
 from datetime import date
 
-from producer.encoding.kernel import EXACT, NEAREST, UNFIT, Bytes, compiled, is_digit, is_word, put_long
+from schemas.kernel import EXACT, NEAREST, UNFIT, Bytes, compiled, is_digit, is_word, put_long
 
 _MINUS, _PLUS, _POINT, _SPACE, _COLON = b"-+. :"
 _INFINITY, _BEFORE_CHRIST = tuple(b"infinity"), tuple(b" BC")

@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from producer.encoding import values
 from producer.encoding.charsets import charset_of
-from producer.encoding.kernel import EXACT, NEAREST, Bytes, Ints
 from producer.encoding.rows import RESCUED_VALUES, UNCHANGED_VALUES, Plan, Work, put_events, put_lines
-from producer.encoding.to_arrow import to_arrow
 from producer.pgoutput import END, KIND, LSN, START, ProtocolError, message_name
 from schemas.arrow_rows import Rows, stored_schema
 from schemas.columns import Column, ColumnType, Kind, Shape
+from schemas.decoding import Records, compile_decoder
 from schemas.events import write_avro
+from schemas.kernel import EXACT, NEAREST, Bytes, Ints
 from schemas.lsn import format_lsn
 
 _READERS = {
@@ -138,11 +136,7 @@ class Encoder:
         return self._result(out, ends, work)
 
     def in_arrow(self, lines: Encoded) -> Rows:
-        return to_arrow(_as_array(lines.data), lines.ends, self.arrow_schema)
-
-    @cached_property
-    def arrow_schema(self) -> pa.Schema:
-        return stored_schema(self.shape.columns)
+        return Records(lines.data, lines.ends[:-1]).rows(stored_schema(self.shape.columns))
 
     def _bound(self, text_size: int, rows: int) -> int:
         return text_size * self._growth + rows * self._row_overhead
@@ -173,8 +167,8 @@ def encode_value(column: Column, text: str, dialect: Dialect) -> Encoded:
 
 def compile_encoder() -> None:
     """Compiles the kernels, or loads them from Numba's cache, before anything waits for them."""
-    lists = Encoder(Shape((Column(1, "any", ColumnType(Kind.STRING, array=True)),), ()), Dialect())
-    lists.in_arrow(lists.lines(bytearray(b"{}\n"), 1))
+    encode_value(Column(1, "any", ColumnType(Kind.STRING)), "", Dialect())
+    compile_decoder()
     insert = np.zeros((1, END + 1), np.int64)
     insert[0, [KIND, END]] = ord("I"), 3
     Encoder(Shape((), ()), Dialect()).events(bytearray(b"N\0\0"), insert, b"", b"")

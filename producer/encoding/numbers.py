@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from producer.encoding.kernel import (
+from schemas.kernel import (
     EXACT,
     NEAREST,
     TOO_LARGE,

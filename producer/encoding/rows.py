@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from producer.encoding.kernel import (
+from producer.encoding.values import put_rescued, put_value
+from producer.pgoutput import COMMIT_TIME, DELETE, END, INSERT, KIND, LSN, ORDINAL, START, UPDATE, XID
+from schemas.kernel import (
     EXACT,
     TOO_LARGE,
     Bytes,
@@ -13,8 +15,6 @@ from producer.encoding.kernel import (
     put_string,
     read_unsigned,
 )
-from producer.encoding.values import put_rescued, put_value
-from producer.pgoutput import COMMIT_TIME, DELETE, END, INSERT, KIND, LSN, ORDINAL, START, UPDATE, XID
 
 # A field is its start and end in the text. These stand in place of the end.
 NULL, UNCHANGED = -1, -2

@@ -2,8 +2,8 @@
 
 from producer.encoding.charsets import put_converted, put_exact
 from producer.encoding.dates import put_moment
-from producer.encoding.kernel import EXACT, NEAREST, UNFIT, Bytes, Ints, compiled, put_long, put_string
 from producer.encoding.numbers import put_decimal, put_float, put_integer
+from schemas.kernel import EXACT, NEAREST, UNFIT, Bytes, Ints, compiled, put_long, put_string
 
 # A column's plan is a row of integers: how to read it, two arguments for that, its array delimiter or 0, the best fit
 # that a value can have, and then the character set, if there is one.

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from producer.encoding.kernel import Ints
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
+from schemas.kernel import Ints
 from schemas.names import RESCUED_COLUMN
 from walbrook.comparison.rows import rescued_texts
 

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from deltalake import DeltaTable, QueryBuilder
 
-from producer.encoding.kernel import Ints
 from producer.postgres import first_line
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
+from schemas.kernel import Ints
 from spark_apply.lake_schema import delta_schema
 from walbrook.comparison.resized import resized_files, with_true_sizes
 from walbrook.comparison.rows import arrow_schema

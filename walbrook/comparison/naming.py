@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic import JsonValue
 
-from producer.encoding.kernel import Ints
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
+from schemas.kernel import Ints
 from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN, short_hash
 from walbrook.comparison.canonical import exact_digests
 from walbrook.comparison.ranges import RANGES

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from psycopg import sql
 
-from producer.encoding.kernel import Ints
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
+from schemas.kernel import Ints
 from walbrook.comparison import canonical_sql
 from walbrook.comparison.canonical import digests
 from walbrook.comparison.lake import Lake

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from psycopg import sql
 
-from producer.encoding.kernel import Ints
 from producer.postgres import Connection
 from producer.source import Name
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
+from schemas.kernel import Ints
 from schemas.names import RESCUED_COLUMN
 from walbrook.comparison.canonical import digests, plain_columns
 from walbrook.comparison.canonical_sql import row_digest

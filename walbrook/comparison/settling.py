@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from producer.encoding.kernel import Ints
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
+from schemas.kernel import Ints
 from walbrook.comparison.canonical import exact_digests
 from walbrook.comparison.screening import Mask
 from walbrook.comparison.sides import Side

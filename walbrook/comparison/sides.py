@@ -10,12 +10,12 @@ import pyarrow as pa
 from psycopg import sql
 
 from producer.encoding.encoder import Encoder
-from producer.encoding.kernel import Ints
 from producer.postgres import Connection, copy_out
 from producer.source import Name
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
 from schemas.columns import Column, ColumnType, Kind, Shape
+from schemas.kernel import Ints
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import Ranges
 from walbrook.comparison.rows import arrow_schema

@@ -1,0 +1,88 @@
+"""The files that a lake table's next commit will name. No reader sees what is done to them until then."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from pyroaring import BitMap64
+
+from schemas.arrow_rows import Rows
+from schemas.columns import Column, Shape
+from schemas.decoding import Mask
+from schemas.kernel import Ints
+from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.deletion_vectors import read_vector, write_vectors
+from spark_apply.parquet_files import read_file, write_files
+from spark_apply.rows import conform
+from spark_apply.table_folder import TableFolder, sync
+
+_MOST_READ_BYTES = 256 << 20
+
+
+class Draft:
+    def __init__(self, folder: TableFolder, shape: Shape, largest_row: int = 0) -> None:
+        self.shape = shape
+        self.files: list[DataFile] = []
+        self._folder = folder
+        self._rows_at_once = min(ROWS_PER_FILE // 4, _MOST_READ_BYTES // (largest_row + 1) + 1)
+        self._deleted: dict[DataFile, BitMap64] = {}
+        self._written: set[DataFile] = set()
+
+    def add(self, batches: Iterable[tuple[int | None, Rows]]) -> None:
+        """Each batch comes with its part."""
+        by_folder = ((part if self.shape.partitioned else None, rows) for part, rows in batches)
+        written = list(write_files(self._folder.path, by_folder))
+        self.files += written
+        self._written.update(written)
+
+    def add_rewritten(self, files: Iterable[DataFile], stored: Shape) -> None:
+        """The rows that are left in files of the shape `stored`."""
+
+        def batches() -> Iterator[tuple[int | None, Rows]]:
+            for file in files:
+                positions = np.arange(file.rows + file.deleted_rows)
+                for rows in self._rows_at(file, stored, stored.columns, positions[self.has(file, positions)]):
+                    yield file.part, conform(rows, stored.columns, self.shape.columns)
+
+        self.add(batches())
+
+    def remove(self, file: DataFile, positions: Ints) -> None:
+        deleted = self._deleted_from(file)
+        deleted.update(positions.tolist())
+        if len(deleted) == file.rows + file.deleted_rows:
+            self.files.remove(file)
+
+    def has(self, file: DataFile, positions: Ints) -> Mask:
+        """Which of these rows have not been deleted."""
+        if not len(positions):
+            return np.empty(0, np.bool_)
+        return ~np.isin(positions, np.asarray(self._deleted_from(file).to_array(), np.int64))
+
+    def scan(self, file: DataFile, columns: tuple[Column, ...]) -> Iterator[tuple[int, Rows]]:
+        """Deleted rows too. Each batch comes with its first row's position."""
+        at_once = ROWS_PER_FILE // 4 if columns == self.shape.key_columns else self._rows_at_once  # keys are short
+        return read_file(self._folder.path / file.path, self.shape, columns, at_once)
+
+    def rows_at(self, file: DataFile, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
+        return self._rows_at(file, self.shape, columns, positions)
+
+    def finish(self) -> list[DataFile]:
+        """Returns once all that is new is on the disk."""
+        self._folder.sync_data(file.path for file in self.files if file in self._written)
+        thinned = [file for file in self.files if len(self._deleted.get(file, ())) > file.deleted_rows]
+        if not thinned:
+            return self.files
+        path, vectors = write_vectors(self._folder.path, [self._deleted[file] for file in thinned])
+        sync([path])
+        vector_of = dict(zip(thinned, vectors, strict=True))
+        return [file.with_vector(vector_of[file]) if file in vector_of else file for file in self.files]
+
+    def _rows_at(self, file: DataFile, stored: Shape, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
+        for start, rows in read_file(self._folder.path / file.path, stored, columns, self._rows_at_once, positions):
+            first, end = positions.searchsorted([start, start + len(rows)])
+            if first < end:
+                yield rows if end - first == len(rows) else rows.take(positions[first:end] - start)
+
+    def _deleted_from(self, file: DataFile) -> BitMap64:
+        if file not in self._deleted:
+            self._deleted[file] = read_vector(self._folder.path, file.vector) if file.vector else BitMap64()
+        return self._deleted[file]
