@@ -1,10 +1,12 @@
-"""Spark outside Walbrook, on the same JVM and settings. As a program, it writes one table plainly."""
+"""Spark outside Walbrook, with its settings and more. As a program, it writes one table plainly."""
 
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 from psycopg.conninfo import conninfo_to_dict
 from pyspark.sql import DataFrame, SparkSession
 
@@ -16,7 +18,18 @@ from spark_apply.session import TUNING, start_session
 
 DEBEZIUM = JarSet("Debezium", ("io.debezium:debezium-connector-postgres:3.8.0.Final",), transitive=True)
 _DEFAULT_SETTINGS = Settings.model_validate({})
+_SPARK_AVRO = JarSet("SparkAvro", ("org.apache.spark:spark-avro_2.13:4.3.0",), transitive=False)
+# Twenty times Java's own thresholds, which leaves more of the cores to the job.
+_JAVA_OPTIONS = (
+    "-XX:+UseG1GC",
+    "-XX:Tier4InvocationThreshold=100000",
+    "-XX:Tier4MinInvocationThreshold=12000",
+    "-XX:Tier4CompileThreshold=300000",
+)
 _FOR_MERGE = {
+    "spark.sql.codegen.cache.maxEntries": "4000",
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
     "spark.databricks.delta.properties.defaults.checkpointInterval": "50",
     "spark.databricks.delta.merge.materializeSource": "none",
@@ -34,7 +47,10 @@ def jars_of(jars: JarSet) -> Path:
 
 def spark_environment(scratch: Path) -> dict[str, str]:
     root = Path(__file__).parent.parent
-    return local_environment(_DEFAULT_SETTINGS, jars_of(SPARK), scratch) | {"PYTHONPATH": str(root)}
+    settings = Settings.model_validate({"spark_memory": psutil.virtual_memory().total // 2})
+    jars = [*jars_of(_SPARK_AVRO).glob("*.jar"), *jars_of(DEBEZIUM).glob("postgresql-*.jar")]
+    environment = local_environment(settings, jars_of(SPARK), scratch, _JAVA_OPTIONS)
+    return environment | {"PYTHONPATH": str(root), "SPARK_DIST_CLASSPATH": os.pathsep.join(map(str, jars))}
 
 
 def rival_session() -> SparkSession:
@@ -43,10 +59,8 @@ def rival_session() -> SparkSession:
 
 def write_plainly(scratch: Path, origin: str | Path, target: Path) -> float:
     """From another Delta table, or from the source table of the target's name. Gives the seconds after start-up."""
-    driver = str(next(jars_of(DEBEZIUM).glob("postgresql-*.jar")))
-    environment = spark_environment(scratch) | {"SPARK_DIST_CLASSPATH": driver}
     command = [sys.executable, "-P", __file__, origin, target]
-    return float(subprocess.check_output(command, env=environment, cwd=scratch))
+    return float(subprocess.check_output(command, env=spark_environment(scratch), cwd=scratch))
 
 
 def _read(spark: SparkSession, origin: str, table: str) -> DataFrame:

@@ -46,7 +46,6 @@ SPARK = JarSet(
         "io.delta:delta-kernel-api:4.5.0",
         "io.delta:delta-kernel-defaults:4.5.0",
         "io.delta:delta-kernel-unitycatalog:4.5.0",
-        "org.apache.spark:spark-avro_2.13:4.3.0",
         "org.apache.spark:spark-sql-kafka-0-10_2.13:4.3.0",
         "org.apache.spark:spark-token-provider-kafka-0-10_2.13:4.3.0",
         "org.apache.kafka:kafka-clients:3.9.2",

@@ -23,11 +23,3 @@ def find_java() -> str:
     if not version or int(version[1]) < _OLDEST:
         raise UsageError(f"{java} is too old, or does not run: {_REMEDY}")
     return java
-
-
-def half_of_memory() -> int:
-    """Java knows a container's limit."""
-    flags = subprocess.check_output(
-        [find_java(), "-XX:MaxRAMPercentage=50", "-XX:+PrintFlagsFinal", "--version"], text=True
-    )
-    return int(re.findall(r"\bMaxHeapSize +:?= (\d+)", flags)[0])

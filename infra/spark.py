@@ -5,21 +5,17 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from infra.jars import spark_home
-from infra.java import half_of_memory
 from infra.processes import LOOPBACK
 from schemas.settings import ENV_PREFIX, Settings
 
 _LOG_CONFIG = Path(__file__).with_name("spark-log4j2.properties")
-_JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+UseG1GC", "-XX:+ExitOnOutOfMemoryError")
-# Twenty times Java's own: optimising the planner's lukewarm code takes more CPU than it saves.
-_JIT_OPTIONS = (
-    "-XX:Tier4InvocationThreshold=100000",
-    "-XX:Tier4MinInvocationThreshold=12000",
-    "-XX:Tier4CompileThreshold=300000",
-)
+_JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+ExitOnOutOfMemoryError")
+# No rows pass through this JVM. Optimising its lukewarm code would take more CPU than it saves.
+_LIGHT_WORK = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256m")
 
 
 def _job_flags(settings: Settings, kafka: str) -> list[str]:
@@ -34,21 +30,23 @@ def _job_flags(settings: Settings, kafka: str) -> list[str]:
 
 
 def _heap(settings: Settings) -> str:
-    return f"{(settings.spark_memory or half_of_memory()) >> 20}m"
+    return f"{settings.spark_memory >> 20}m"
 
 
 def local_command(settings: Settings, kafka: str) -> list[str]:
     return [sys.executable, "-P", "-m", "spark_apply.job", *_job_flags(settings, kafka)]
 
 
-def local_environment(settings: Settings, jars: Path, scratch: Path) -> dict[str, str]:
+def local_environment(
+    settings: Settings, jars: Path, scratch: Path, java_options: Sequence[str] = _LIGHT_WORK
+) -> dict[str, str]:
     """Ours, without the database's credentials or another Spark's settings."""
     paths = f"-Djava.io.tmpdir={scratch}", f"-Dlog4j2.configurationFile={_LOG_CONFIG.as_uri()}"
     submit = [
         *("--master", "local[*]"),
         *("--driver-memory", _heap(settings)),
         *("--driver-class-path", f"{jars}/*"),
-        *("--driver-java-options", shlex.join([*_JAVA_OPTIONS, *_JIT_OPTIONS, *paths])),
+        *("--driver-java-options", shlex.join([*_JAVA_OPTIONS, *java_options, *paths])),
         *("--conf", "spark.ui.enabled=false"),
         *("--conf", "spark.ui.showConsoleProgress=false"),
         "pyspark-shell",

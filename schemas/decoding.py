@@ -47,6 +47,16 @@ def _get_value(data: Bytes, at: int, form: int, width: int) -> tuple[int, int]:
 
 
 @compiled
+def _end_blocks(data: Bytes, at: int, count: int) -> int:
+    """An empty block follows one of `count` items."""
+    if count:
+        more, at = _get_long(data, at)
+        if more or count < 0:
+            raise DamagedRecordError
+    return at
+
+
+@compiled
 def _take_longs(data: Bytes, cursors: Ints, out: Ints) -> None:
     for row in range(len(cursors)):
         for field in range(len(out)):
@@ -91,7 +101,7 @@ def _find_elements(data: Bytes, cursors: Ints, form: int, width: int, valid: Byt
                 branch, at = _get_long(data, at)
                 if branch:
                     at = _get_value(data, at, form, width)[1]
-            at += count > 0  # the empty block that ends them
+            at = _end_blocks(data, at, count)
         cursors[row], ends[row + 1] = at, total
 
 
@@ -101,7 +111,7 @@ def _pass_texts(data: Bytes, cursors: Ints, per_item: int) -> None:
         count, at = _get_long(data, cursors[row])
         for _ in range(count * per_item):
             at = _get_value(data, at, _SIZED, 0)[1]
-        cursors[row] = at + (count > 0)
+        cursors[row] = _end_blocks(data, at, count)
 
 
 def _spelling(kind: pa.DataType) -> tuple[int, int]:

@@ -114,8 +114,8 @@ class Settings(BaseModel):
     cut_size: ByteSize = Field(ByteSize(32 * 10**6), description="This much from the stream ends a cut sooner.")
     partitions: int = Field(1, ge=1, le=1000, description="Partitions of each new table topic.")
     apply_threads: int = Field(4, ge=1, le=256, description="Tables that the apply job writes side by side.")
-    spark_memory: Annotated[ByteSize, Field(ge=10**9)] | None = Field(
-        None, description="The most heap that the local Spark may take. Default: half of the machine's memory."
+    spark_memory: Annotated[ByteSize, Field(ge=10**9)] = Field(
+        ByteSize(4 * 10**9), description="The most heap that the local Spark may take."
     )
     maven_mirror: SecretStr | None = Field(
         None, description="The Maven repository for jars. Default: the mirror in ~/.m2/settings.xml, or Maven Central."

@@ -1,14 +1,15 @@
 """Brings one lake table from the position that it has to a later one, in one commit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
-from schemas.control import Table
+from schemas.control import Pipeline, Table
 from schemas.control_state import ControlState
 from schemas.decoding import DamagedRecordError
+from schemas.events import Layout
 from schemas.kernel import Ints
 from spark_apply.data_files import DataFile
 from spark_apply.draft import Draft
@@ -33,12 +34,8 @@ def apply_table(lake: LakeTable, reader: KafkaReader, control: ControlState, tab
         raise gap_in(table.topic)
     draft = Draft(lake.folder, table.shape, span.end.largest_row)
     _add_starting_files(draft, lake, reader, span, progress)
-    try:
-        for chunk in chunks(reader, lake.pipeline, span) if span.count else ():
-            if events := decode(chunk, span, control.layouts):
-                _apply_events(draft, events, span)
-    except DamagedRecordError:
-        raise BrokenGenerationError(f"an event in {table.topic} is damaged") from None
+    if span.count:
+        apply_span(draft, reader, lake.pipeline, span, control.layouts)
     lake.commit(table, span.end, draft.finish())
 
 
@@ -64,6 +61,17 @@ def _add_parts(draft: Draft, files: Sequence[DataFile], stored: Shape, parts: se
         draft.files += files
     else:
         draft.add_rewritten(files, stored)
+
+
+def apply_span(
+    draft: Draft, reader: KafkaReader, pipeline: Pipeline, span: Span, layouts: Mapping[str, Layout]
+) -> None:
+    try:
+        for chunk in chunks(reader, pipeline, span):
+            if events := decode(chunk, span, layouts):
+                _apply_events(draft, events, span)
+    except DamagedRecordError:
+        raise BrokenGenerationError(f"an event in {span.table.topic} is damaged") from None
 
 
 def _apply_events(draft: Draft, events: Events, span: Span) -> None:

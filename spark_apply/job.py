@@ -22,7 +22,7 @@ from schemas.kafka import list_topics
 from schemas.names import control_topic
 from schemas.settings import SIMPLE_SETTINGS, Settings, load_settings
 from spark_apply.scheduler import MissedRecordsError, Scheduler
-from spark_apply.session import consumer_options, control_session, start_session
+from spark_apply.session import consumer_options, start_session
 
 log = logging.getLogger("spark_apply.job")
 
@@ -71,8 +71,7 @@ def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -
             scheduler.take_records((key.decode(), value) for key, value in records.collect())
 
         query = (
-            control_session(spark)
-            .readStream.format("kafka")
+            spark.readStream.format("kafka")
             .options(
                 subscribe=control_topic(settings.name),
                 startingOffsets="earliest",

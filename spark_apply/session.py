@@ -10,10 +10,6 @@ from pyspark.sql import SparkSession
 _REQUIRED = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.caseSensitive": "false",
-    "spark.sql.avro.datetimeRebaseModeInRead": "CORRECTED",
-    "spark.sql.parquet.datetimeRebaseModeInRead": "CORRECTED",
-    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
-    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
     # Each commit names its own version, so none may be moved behind another writer's, or be made by the way.
     "spark.databricks.delta.maxCommitAttempts": "0",
@@ -25,12 +21,10 @@ TUNING = {
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.sql.catalogImplementation": "in-memory",
     "spark.scheduler.mode": "FAIR",
-    # Most batches are small, so fixed costs are what counts.
+    # Its queries are small, so fixed costs are what counts.
     "spark.sql.adaptive.enabled": "false",
     "spark.sql.artifact.isolation.enabled": "false",
-    "spark.sql.codegen.cache.maxEntries": "4000",
     "spark.sql.constraintPropagation.enabled": "false",
-    "spark.sql.inMemoryColumnarStorage.compressed": "false",
     "spark.sql.ui.explainMode": "simple",
     "spark.sql.ui.retainedExecutions": "20",
     "spark.ui.retainedJobs": "50",
@@ -39,13 +33,16 @@ TUNING = {
     "spark.sql.streaming.pollingDelay": "50ms",
     "spark.sql.streaming.minBatchesToRetain": "2",
     "spark.databricks.delta.snapshotPartitions": "1",
+    # Listing a new table's files for its checksum takes a Spark job.
+    "spark.databricks.delta.allFilesInCrc.enabled": "false",
     "spark.databricks.delta.history.metricsEnabled": "false",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "4",
+    # To rename a local file, the usual classes start a dozen processes. They lock out other writers no better.
+    "spark.delta.logStore.file.impl": "io.delta.storage.LocalLogStore",
+    "spark.sql.streaming.checkpointFileManagerClass": (
+        "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager"
+    ),
 }
-PLAIN_CHECKPOINTS = (
-    "spark.sql.streaming.checkpointFileManagerClass",
-    "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager",
-)
 
 
 def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING) -> SparkSession:
@@ -72,13 +69,6 @@ def _trim_hadoop_defaults(spark: SparkSession) -> None:
     for name in list(settings.getValByRegex(r"^(yarn|mapreduce)\.")):
         if settings.getPropertySources(name)[0].endswith("-default.xml"):
             settings.unset(name)
-
-
-def control_session(spark: SparkSession) -> SparkSession:
-    """For the query whose checkpoint is thrown away. The usual manager starts a dozen processes to rename a file."""
-    session = spark.newSession()
-    session.conf.set(*PLAIN_CHECKPOINTS)
-    return session
 
 
 def consumer_options(address: str, pipeline: str) -> dict[str, str]:

@@ -40,8 +40,6 @@ class World:
             STALL_SECONDS,
             "--max-copy-rate",
             "1MB",
-            "--spark-memory",
-            "2GB",
         ]
         self.pipeline = stack.enter_context(closing(Pipeline(self.database, None, home, "public.*", *flags)))
         self.tellers = [stack.enter_context(closing(Teller(self.database, self.random.random()))) for _ in range(2)]
