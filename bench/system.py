@@ -62,11 +62,14 @@ class System(ABC):
     def start_capture(self) -> None:
         self._stages["capture"] = self._launch_capture()
 
+    def start_apply(self, *, bulk: bool = False) -> None:
+        self._stages["apply"] = self._launch_apply(bulk=bulk)
+
     def start(self, *, bulk: bool = False) -> None:
         """Starts the stages that do not run. With `bulk`, throughput counts and delay does not."""
         if "capture" not in self._stages:
             self.start_capture()
-        self._stages["apply"] = self._launch_apply(bulk=bulk)
+        self.start_apply(bulk=bulk)
 
     def start_loaded(self, table: str, rows: int) -> None:
         """Returns with both stages running, and the table's rows in the lake by the quickest way."""

@@ -13,7 +13,6 @@ from urllib.parse import quote, unquote, urlsplit
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-import httpx
 import platformdirs
 from filelock import FileLock
 
@@ -133,6 +132,8 @@ def _ivy_settings(mirror: str | None) -> Element:
 
 def _realm(repository: str) -> str:
     """Ivy gives a login only to the realm that it was stored for. If the mirror is away, Ivy will say so."""
+    import httpx  # late, for the sake of `status`
+
     with suppress(httpx.HTTPError):
         challenge = httpx.head(repository.rstrip("/") + "/org/any/1/any-1.pom").headers.get("www-authenticate", "")
         return "".join(re.findall(r'realm="([^"]*)"', challenge)[:1])

@@ -5,6 +5,7 @@ The DataFrame API cannot put staged files, deletions, new rows, a new schema and
 """
 
 import json
+import random
 import time
 import uuid
 from collections.abc import Collection
@@ -22,7 +23,8 @@ from spark_apply.table_folder import DOMAIN, TableFolder
 _OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history"
 _RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
 _PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
-_PROPERTIES_OF_NEW_TABLES = {"delta.checkpointInterval": "50"}
+# A checkpoint takes a Spark job. Tables that are written in step should not all want one at once.
+_CHECKPOINT_INTERVALS = range(50, 100)
 
 
 class _Jvm:
@@ -157,7 +159,8 @@ class DeltaTable:
         txn = self._log.startTransaction(self._jvm.none, self._jvm.some(self._snapshot))
         if properties := self._new_properties(shape):
             new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
-            metadata: dict[str, Any] = self._metadata or new | {"configuration": _PROPERTIES_OF_NEW_TABLES}
+            new["configuration"] = {"delta.checkpointInterval": str(random.choice(_CHECKPOINT_INTERVALS))}
+            metadata: dict[str, Any] = self._metadata or new
             metadata = metadata | {
                 "schemaString": json.dumps(delta_schema(shape)),
                 "partitionColumns": partition_columns(shape),

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from schemas.columns import Kind, Shape
 from schemas.kernel import Ints
-from spark_apply.data_files import DataFile
+from spark_apply.data_files import DataFile, count_rows
 from spark_apply.draft import Draft
 from spark_apply.fold import Wanted, first_few
 from spark_apply.identity import identities
@@ -19,7 +19,7 @@ from spark_apply.lake_schema import field_names
 
 _ORDERED_KINDS = (Kind.SHORT, Kind.INTEGER, Kind.LONG, Kind.STRING)  # their statistics compare as Arrow does
 _MOST_COLUMNS_TRIED = 8
-_SCANNERS = ThreadPoolExecutor(os.process_cpu_count(), "scan")
+_ROWS_PER_THREAD = 500_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ def find(draft: Draft, wanted: Wanted) -> list[Match]:
     ][:_MOST_COLUMNS_TRIED]
     telling = max(plain, key=lambda place: len(pc.unique(wanted.rows.column(place))), default=None)
     files = _candidates(draft.files, shape, wanted, plain)
-    matches = list(_SCANNERS.map(partial(_scan, draft, wanted, telling), files))
+    # A pool of its own, so that a small table never queues behind a large one.
+    threads = min(os.process_cpu_count() or 1, count_rows(files) // _ROWS_PER_THREAD + 1)
+    with ThreadPoolExecutor(threads, "scan") as pool:
+        matches = list(pool.map(partial(_scan, draft, wanted, telling), files))
     if wanted.counts is not None and matches:
         chosen = first_few(np.concatenate([match.wanted for match in matches]), wanted.counts)
         masks = np.split(chosen, np.cumsum([len(match.wanted) for match in matches[:-1]], dtype=np.int64))

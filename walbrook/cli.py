@@ -1,5 +1,6 @@
 """The `walbrook` command. Commands import their heavy parts late, so that `status` answers at once."""
 
+import gc
 import logging
 import re
 import signal
@@ -64,6 +65,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # or Python would search the modules for garbage as it exits
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:

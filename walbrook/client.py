@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http import HTTPStatus
+from http.client import HTTP_PORT, HTTPConnection, HTTPException, HTTPResponse, InvalidURL
 from typing import Any
-
-import httpx
+from urllib.parse import urlsplit
 
 from schemas.errors import UnreachableError, UsageError
 from schemas.lsn import Lsn, parse_lsn
@@ -13,6 +14,8 @@ from schemas.settings import Settings
 from schemas.status import PipelineStatus, Status
 
 COMMAND_SECONDS = 60
+_BAD_URL = "Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083."
+_HEADERS = {"Content-Type": "application/json"}
 
 
 class NotRunningError(UnreachableError):
@@ -23,10 +26,13 @@ class Client:
     def __init__(self, settings: Settings, url: str | None) -> None:
         address = url or settings.listen
         self._url = address if "://" in address else f"http://{address}"
-        if not self._url.startswith("http://"):
-            raise UsageError("Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083.")
-        # Plain HTTP needs no certificates, and loading them would double the time of `status`.
-        self._http = httpx.Client(verify=False, trust_env=False, timeout=2 * COMMAND_SECONDS + 10)
+        try:
+            self._parts = urlsplit(self._url)
+            self._place = self._parts.hostname or "", self._parts.port or HTTP_PORT
+        except ValueError:
+            raise UsageError(_BAD_URL) from None
+        if self._parts.scheme != "http":
+            raise UsageError(_BAD_URL)
 
     def status(self) -> Status:
         return Status.model_validate(self.request("GET", "/status"))
@@ -43,23 +49,23 @@ class Client:
 
     def stream(self, path: str, body: Any) -> Iterator[bytes]:
         with self._response("POST", path, body) as response:
-            # Not `iter_lines`, which also splits at line separators that JSON leaves as they are.
-            rest = b""
-            for chunk in response.iter_bytes():
-                *lines, rest = (rest + chunk).split(b"\n")
-                yield from lines
+            yield from (line for line in response if line.endswith(b"\n"))
 
     @contextmanager
-    def _response(self, method: str, path: str, body: Any) -> Iterator[httpx.Response]:
+    def _response(self, method: str, path: str, body: Any) -> Iterator[HTTPResponse]:
+        """With the standard library, since loading httpx would add a third to the time of `status`."""
+        content = None if body is None else json.dumps(body)
         try:
-            with self._http.stream(method, self._url.rstrip("/") + path, json=body) as response:
-                if response.headers.get("server") != "walbrook":
+            with closing(HTTPConnection(*self._place, timeout=2 * COMMAND_SECONDS + 10)) as connection:
+                connection.request(method, self._parts.path.rstrip("/") + path, content, _HEADERS)
+                response = connection.getresponse()
+                if response.getheader("server") != "walbrook":
                     raise NotRunningError(f"Another program answers at {self._url}: correct --url.")
-                if response.is_error:
+                if (status := HTTPStatus(response.status)) >= HTTPStatus.BAD_REQUEST:
                     message = json.loads(response.read())["message"]
-                    raise (UsageError if response.is_client_error else UnreachableError)(message)
+                    raise (UsageError if status.is_client_error else UnreachableError)(message)
                 yield response
-        except httpx.InvalidURL:
-            raise UsageError("Bad --url: write http://HOST:PORT, such as http://127.0.0.1:8083.") from None
-        except httpx.TransportError:
+        except InvalidURL, UnicodeError:
+            raise UsageError(_BAD_URL) from None
+        except OSError, HTTPException:
             raise NotRunningError(f"Nothing answers at {self._url}: start `walbrook run`, or correct --url.") from None

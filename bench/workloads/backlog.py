@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import nullcontext
 
 from bench.arena import Arena
 from bench.figures import Metric, Samples
@@ -31,7 +32,7 @@ def stage_by_stage(
     *,
     baseline_applies: bool = True,
 ) -> Samples:
-    """First into Kafka with no Spark running, and then on into Delta."""
+    """First into Kafka, and only then on into Delta. Neither stage's start counts."""
     count, is_headline = arena.sized(count, 10 * per_transaction), count == _CHANGES
     title, systems = f"{count:,} {what}", _primed(arena, table)
     rate = Metric(f"Capture of {title}", "changes/s", 4 if is_headline else 2)
@@ -44,17 +45,22 @@ def stage_by_stage(
         yield rate, "`pg_recvlogical`", count / _seconds_to_receive(arena)
 
     for system, before in zip(systems, copied, strict=True):
-        system.start_capture()
-        _await_captured(system, before + count + 1)
-        yield rate, system.title, count / (time.time() - system.streaming_since())
+        # `catch_up` takes the headline's backlog on into Delta.
+        applies = not is_headline and (baseline_applies or isinstance(system, Walbrook))
+        if applies:
+            system.start_apply()
+            system.await_rows("orders", 1)
+        with system.apply_paused() if applies else nullcontext():
+            system.start_capture()
+            _await_captured(system, before + count + 1)
+            captured_at = time.time()
+        capturing = captured_at - system.streaming_since()
+        yield rate, system.title, count / capturing
         yield Metric("Its peak memory", "MB", 2), system.title, system.capture_memory() / 1e6
         yield Metric("Its size in Kafka", "bytes a change", 2), system.title, system.kafka_bytes() / count
-        # `catch_up` takes the headline's backlog on into Delta.
-        if not is_headline and (baseline_applies or isinstance(system, Walbrook)):
-            began = time.time()
-            system.start()
-            seconds = system.await_value("orders", "id", last_id) - began
-            yield Metric("On into Delta, with Spark's start", "changes/s"), system.title, count / seconds
+        if applies:
+            applying = system.await_value("orders", "id", last_id) - captured_at
+            yield Metric("With its apply stage", "changes/s", 2), system.title, count / (capturing + applying)
             system.require_equal(known)
         system.close()
 
