@@ -188,7 +188,7 @@ def test_a_table_whose_events_kafka_has_dropped_is_copied_again(schema, services
     for deleted in admin.delete_records([TopicPartition(topic, n, OFFSET_END) for n in range(2)]).values():
         deleted.result()
     schema.pipeline.change_tables("resume", f"{schema.name}.t")
-    assert schema.assert_equal()["t"]["copy_reason"] == "Kafka no longer has all of its events"
+    assert schema.assert_equal()["t"]["copy_reason"] == f"Kafka no longer has all of its messages in {topic}"
 
 
 def test_small_files_are_merged(schema):

@@ -87,6 +87,10 @@ class Baseline(System):
         command = [sys.executable, "-P", str(job), self.services.kafka, self.name, str(trigger)]
         return Child("The MERGE job", command, self.home / "job.log", env=spark_environment(self.home), cwd=self.home)
 
+    def prime(self) -> None:
+        super().prime()
+        self._snapshot_mode = "no_data"  # it may have been stopped before it stored its offsets
+
     def start_loaded(self, table: str, rows: int) -> None:
         write_plainly(self.home, self.services.dsn, self.lake / "public" / table)
         self._snapshot_mode = "no_data"
