@@ -29,20 +29,20 @@ _WORKLOADS: dict[str, Callable[[Arena], Samples]] = {
     "freshness": bank,
     "50_tables": partial(many_tables, tables=50, busy=50),
     "500_tables": partial(many_tables, tables=500, busy=10),
-    "single_rows": partial(stage_by_stage, what="single-row transactions", count=300_000, per_transaction=1),
-    "wide_rows": partial(stage_by_stage, what="changes of 200 columns", table=tables.WIDE_ORDERS, count=200_000),
+    "single_rows": partial(stage_by_stage, what="single-row transactions", count=200_000, per_transaction=1),
+    "wide_rows": partial(stage_by_stage, what="changes of 200 columns", table=tables.WIDE_ORDERS, count=100_000),
     "large_values": partial(
-        stage_by_stage, what="changes with 100 kB values", table=tables.LARGE_ORDERS, count=5000, per_transaction=10
+        stage_by_stage, what="changes with 100 kB values", table=tables.LARGE_ORDERS, count=3000, per_transaction=10
     ),
     # The baseline's job gets these two wrong.
     "keyless": partial(
-        stage_by_stage, what="changes with no key", table=tables.KEYLESS_ORDERS, count=500_000, baseline_applies=False
+        stage_by_stage, what="changes with no key", table=tables.KEYLESS_ORDERS, count=300_000, baseline_applies=False
     ),
     "unchanged_values": partial(
         stage_by_stage,
         what="changes beside unchanged 8 kB values",
         table=tables.TOASTED_ORDERS,
-        count=100_000,
+        count=50_000,
         baseline_applies=False,
     ),
     "start_and_idle": start_and_idle,

@@ -29,7 +29,6 @@ _JAVA_OPTIONS = (
 _FOR_MERGE = {
     "spark.sql.codegen.cache.maxEntries": "4000",
     "spark.sql.inMemoryColumnarStorage.compressed": "false",
-    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
     "spark.databricks.delta.properties.defaults.checkpointInterval": "50",
     "spark.databricks.delta.merge.materializeSource": "none",

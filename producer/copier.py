@@ -11,8 +11,9 @@ have: so a heap with large values is read by key, where an update cannot move a 
 
 import threading
 import time
+from bisect import insort_left
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -210,10 +211,11 @@ class CopyRound(threading.Thread):
         self._queue(plan, rest)
         return first
 
-    def _queue(self, plan: _Plan, parts: Iterable[Range]) -> None:
+    def _queue(self, plan: _Plan, parts: Sequence[Range]) -> None:
         """A small table never waits for a large one, and the lake finds each table's rows close together."""
         with self._queueing:
-            self._work = deque(sorted([*((plan, part) for part in parts), *self._work], key=_turn))
+            for part in reversed(parts):
+                insort_left(self._work, (plan, part), key=_turn)
 
     def _put_off(self, item: _Task) -> None:
         with self._queueing:

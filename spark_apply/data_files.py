@@ -14,6 +14,8 @@ from spark_apply.file_statistics import dump_statistics, load_statistics
 
 # Smaller files let keys rule more of them out.
 ROWS_PER_FILE = 1_000_000
+ARROW_BYTES_PER_FILE = 256 << 20
+ARROW_BYTES_TAG = "walbrook.arrowBytes"
 _KEPT_BY_REMOVE = ("path", "partitionValues", "size", "tags", "deletionVector", "baseRowId", "defaultRowCommitVersion")
 
 
@@ -40,6 +42,11 @@ class DataFile:
     @property
     def size(self) -> int:
         return int(self._add["size"])
+
+    @property
+    def arrow_bytes(self) -> int:
+        """What its rows take in memory; 0 if another program wrote it."""
+        return int(self._add.get("tags", {}).get(ARROW_BYTES_TAG, 0))
 
     @property
     def part(self) -> int | None:

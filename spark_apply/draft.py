@@ -9,13 +9,13 @@ from schemas.arrow_rows import Rows
 from schemas.columns import Column, Shape
 from schemas.decoding import Mask
 from schemas.kernel import Ints
-from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.data_files import ARROW_BYTES_PER_FILE, ROWS_PER_FILE, DataFile
 from spark_apply.deletion_vectors import read_vector, write_vectors
 from spark_apply.parquet_files import read_file, write_files
-from spark_apply.rows import conform
+from spark_apply.rows import conform, fixed_bytes
 from spark_apply.table_folder import TableFolder, sync
 
-_MOST_READ_BYTES = 256 << 20
+_MOST_READ_ROWS = ROWS_PER_FILE // 4
 
 
 class Draft:
@@ -23,7 +23,7 @@ class Draft:
         self.shape = shape
         self.files: list[DataFile] = []
         self._folder = folder
-        self._rows_at_once = min(ROWS_PER_FILE // 4, _MOST_READ_BYTES // (largest_row + 1) + 1)
+        self._largest_row = largest_row
         self._deleted: dict[DataFile, BitMap64] = {}
         self._written: set[DataFile] = set()
 
@@ -59,7 +59,7 @@ class Draft:
 
     def scan(self, file: DataFile, columns: tuple[Column, ...]) -> Iterator[tuple[int, Rows]]:
         """Deleted rows too. Each batch comes with its first row's position."""
-        at_once = ROWS_PER_FILE // 4 if columns == self.shape.key_columns else self._rows_at_once  # keys are short
+        at_once = _MOST_READ_ROWS if columns == self.shape.key_columns else self._at_once(file)  # keys are short
         return read_file(self._folder.path / file.path, self.shape, columns, at_once)
 
     def rows_at(self, file: DataFile, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
@@ -77,10 +77,15 @@ class Draft:
         return [file.with_vector(vector_of[file]) if file in vector_of else file for file in self.files]
 
     def _rows_at(self, file: DataFile, stored: Shape, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
-        for start, rows in read_file(self._folder.path / file.path, stored, columns, self._rows_at_once, positions):
+        for start, rows in read_file(self._folder.path / file.path, stored, columns, self._at_once(file), positions):
             first, end = positions.searchsorted([start, start + len(rows)])
             if first < end:
                 yield rows if end - first == len(rows) else rows.take(positions[first:end] - start)
+
+    def _at_once(self, file: DataFile) -> int:
+        """One of our own files fits in memory. Another program's may be full of the largest rows."""
+        row_bytes = fixed_bytes(self.shape) + (0 if file.arrow_bytes else self._largest_row)
+        return min(_MOST_READ_ROWS, ARROW_BYTES_PER_FILE // row_bytes + 1)
 
     def _deleted_from(self, file: DataFile) -> BitMap64:
         if file not in self._deleted:

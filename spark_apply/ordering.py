@@ -19,9 +19,10 @@ from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from spark_apply.reading import KafkaReader, gap_in
+from spark_apply.rows import fixed_bytes
 
 FACTS = ("epoch", "part", "op", "lsn", "ordinal", "xid", "commit_time")  # the numbers that begin every event
-_CHUNK_BYTES = 96 << 20
+_CHUNK_BYTES = 128 << 20
 _ORDER = ("lsn", "ordinal")
 _KEPT = ("part", "op", *_ORDER)
 
@@ -79,6 +80,7 @@ class _Partition:
         self._headers = pa.array(map(bytes.fromhex, span.headers), pa.large_binary())
         self._waiting: list[pa.Table] = []
         self._pieces: dict[str, list[bytes]] = {}
+        self._fixed_bytes = fixed_bytes(span.table.shape)
         self.size = 0
 
     @property
@@ -94,7 +96,7 @@ class _Partition:
             for batch in batches:
                 self.unread = self.unread[len(batch) :]
                 self._waiting.append(events := self._events(list(map(Message.value, batch))))
-                self.size += events.nbytes if len(events) else 0
+                self.size += self._size_of(events)
                 if self.size >= size and len(events):
                     return
 
@@ -105,8 +107,11 @@ class _Partition:
             lsns, ordinals = (events[name].to_numpy() for name in _ORDER)
             count = int(np.count_nonzero((lsns < limit[0]) | (lsns == limit[0]) & (ordinals <= limit[1])))
         self._waiting = [events[count:]]
-        self.size = self._waiting[0].nbytes if count < len(events) else 0
+        self.size = self._size_of(events[count:])
         return events[:count]
+
+    def _size_of(self, events: pa.Table) -> int:
+        return int(events.nbytes) + len(events) * self._fixed_bytes if len(events) else 0
 
     def _events(self, stored: list[bytes | None]) -> pa.Table:
         if self._span.end.largest_row > MAX_MESSAGE_BYTES:

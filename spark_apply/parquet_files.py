@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pyspark
 
@@ -14,11 +15,10 @@ from schemas.arrow_rows import Rows, stored_schema
 from schemas.columns import Column, Shape
 from schemas.kernel import Ints
 from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN
-from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.data_files import ARROW_BYTES_PER_FILE, ARROW_BYTES_TAG, ROWS_PER_FILE, DataFile
 from spark_apply.file_statistics import dump_statistics, statistics_of
 from spark_apply.lake_schema import field_names
 
-_MOST_WAITING_BYTES = 256 << 20
 _ROW_GROUP_BYTES = 48 << 20
 _WRITING = {"compression": "snappy", "write_page_checksum": True, "store_decimal_as_integer": True}
 # Without it, older Sparks refuse dates before 1582 as being of an unknown calendar.
@@ -42,7 +42,7 @@ def write_files(folder: Path, batches: Iterable[tuple[int | None, Rows]]) -> Ite
             yield _write(folder, part, pa.Table.from_batches(rows))
 
     for part, rows in batches:
-        if count + len(rows) > ROWS_PER_FILE or size > _MOST_WAITING_BYTES:
+        if count + len(rows) > ROWS_PER_FILE or size > ARROW_BYTES_PER_FILE:
             yield from written()
             count = size = 0
         if len(rows):
@@ -58,13 +58,19 @@ def _write(folder: Path, part: int | None, rows: pa.Table) -> DataFile:
     row_bytes = rows.nbytes // len(rows) + 1
     # A page may end only between the writer's batches.
     options = _WRITING | {"store_schema": False, "write_batch_size": min(1024, (1 << 20) // row_bytes + 1)}
+    # Parquet's bounds leave NaN out, and Spark, for which it is the highest number, would skip such rows.
+    options["write_statistics"] = [column for column in rows.column_names if not _has_nan(rows[column])]
     with (folder / name).open("xb") as file, pq.ParquetWriter(file, rows.schema, **options) as writer:
         writer.add_key_value_metadata(_WRITTEN_BY)
         writer.write_table(rows, _ROW_GROUP_BYTES // row_bytes + 1)
     status = (folder / name).stat()
     add = {"path": str(name), "partitionValues": partition, "size": status.st_size, "dataChange": True}
     add |= {"modificationTime": int(1000 * status.st_mtime), "stats": dump_statistics(statistics_of(rows))}
-    return DataFile(json.dumps({"add": add}))
+    return DataFile(json.dumps({"add": add | {"tags": {ARROW_BYTES_TAG: str(rows.nbytes)}}}))
+
+
+def _has_nan(values: pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py())
 
 
 def read_file(

@@ -11,6 +11,7 @@ from schemas.kafka import REQUEST_SECONDS, new_consumer, not_served
 from spark_apply.errors import BrokenGenerationError
 
 _MOST_AT_ONCE = 10_000
+_LAGGING_END_SECONDS = 5  # a new leader shows its last messages only once its followers have reported
 _TUNING = {
     # What follows the last offset is of no use, and waiting for it would delay the next read.
     "queued.max.messages.kbytes": 8 << 10,
@@ -35,18 +36,21 @@ class KafkaReader:
         """In lists of at most `at_once`."""
         with self._consumer() as consumer:
             consumer.assign([TopicPartition(topic, partition, offsets.start)])
-            deadline = time.monotonic() + REQUEST_SECONDS
+            heard_at, is_at_end = time.monotonic(), False
             while offsets:
                 batch = consumer.consume(min(len(offsets), at_once, _MOST_AT_ONCE), 0.1)
-                errors = {error.code() for error in filter(None, map(Message.error, batch))}
-                if errors - {KafkaError._PARTITION_EOF} or (not batch and time.monotonic() > deadline):
-                    raise not_served(self._address, topic)
+                if errors := {error.code() for error in filter(None, map(Message.error, batch))}:
+                    if errors != {KafkaError._PARTITION_EOF}:
+                        raise not_served(self._address, topic)
+                    batch, is_at_end = [message for message in batch if not message.error()], True
                 if batch:
-                    if errors or (batch[0].offset(), batch[-1].offset()) != (offsets[0], offsets[len(batch) - 1]):
+                    if (batch[0].offset(), batch[-1].offset()) != (offsets[0], offsets[len(batch) - 1]):
                         raise gap_in(topic)
                     offsets = offsets[len(batch) :]
                     yield batch
-                    deadline = time.monotonic() + REQUEST_SECONDS
+                    heard_at, is_at_end = time.monotonic(), bool(errors)
+                elif time.monotonic() > heard_at + (_LAGGING_END_SECONDS if is_at_end else REQUEST_SECONDS):
+                    raise gap_in(topic) if is_at_end else not_served(self._address, topic)
 
     def close(self) -> None:
         while not self._idle.empty():

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from schemas.arrow_rows import Rows, rescued_json, stored_schema
-from schemas.columns import Column, Fill
+from schemas.columns import Column, Fill, Kind, Shape
 from schemas.decoding import Records
 
 type Texts = dict[str, str]  # by source name
@@ -16,6 +16,12 @@ type Texts = dict[str, str]  # by source name
 
 def concat(batches: Sequence[Rows]) -> Rows:
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def fixed_bytes(shape: Shape) -> int:
+    """What a row can take in Arrow beyond its stored size: a NULL takes a value's room, and a fill is added."""
+    fills = sum(len(column.fill.row) // 2 for column in shape.columns if column.fill)
+    return 8 + fills + sum(16 if column.type.kind is Kind.DECIMAL else 8 for column in shape.columns)
 
 
 def rescued_of(rows: Rows) -> pa.Array:

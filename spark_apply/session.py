@@ -10,6 +10,7 @@ from pyspark.sql import SparkSession
 _REQUIRED = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.caseSensitive": "false",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # for statistics in checkpoints
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
     # Each commit names its own version, so none may be moved behind another writer's, or be made by the way.
     "spark.databricks.delta.maxCommitAttempts": "0",

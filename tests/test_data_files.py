@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from spark_apply.compaction import worth_merging
-from spark_apply.data_files import ROWS_PER_FILE, DataFile
+from spark_apply.data_files import ARROW_BYTES_PER_FILE, ARROW_BYTES_TAG, ROWS_PER_FILE, DataFile
 from spark_apply.parquet_files import write_files
 
 COLUMNS = """(id bigint primary key, s smallint, r real, f float8, n numeric(38,10), m numeric(5,2), d date,
@@ -50,7 +50,11 @@ def test_bounds_enclose_every_value_or_are_left_out(tmp_path, values, bounds):
     assert [stats[side].get("v") for side in ("minValues", "maxValues")] == bounds
 
 
-@pytest.mark.parametrize(("rows", "merged"), [(ROWS_PER_FILE, 0), (ROWS_PER_FILE // 10, 20)])
-def test_small_files_are_merged_unless_they_are_full(rows, merged):
+@pytest.mark.parametrize(
+    ("rows", "arrow_bytes", "merged"),
+    [(ROWS_PER_FILE, 8 << 20, 0), (1000, ARROW_BYTES_PER_FILE, 0), (1000, 8 << 20, 20)],
+)
+def test_small_files_are_merged_unless_they_are_full(rows, arrow_bytes, merged):
     add = {"size": 4 << 20, "partitionValues": {}, "stats": json.dumps({"numRecords": rows})}
+    add["tags"] = {ARROW_BYTES_TAG: str(arrow_bytes)}
     assert len(worth_merging([DataFile(json.dumps({"add": add | {"path": str(n)}})) for n in range(20)])) == merged

@@ -18,8 +18,9 @@ from tests.support.lake import query_lake
 COLUMNS = """(id int primary key, v text, gone int, r real, n numeric(38,2), ts timestamp, tz timestamptz, d date,
               b bytea, a int[])"""
 HISTORY = """
-insert into {0} select g, 'v' || g, g, 'NaN', 999999999999999999999999999999999999.99, '0001-01-01',
-    '9999-12-31 23:59:59.999999Z', '1582-10-10', '\\x00', array[g, null] from generate_series(1, 6) g;
+insert into {0} select g, 'v' || g, g, case g when 3 then 0 else 'NaN'::real end,
+    999999999999999999999999999999999999.99, '0001-01-01', '9999-12-31 23:59:59.999999Z', '1582-10-10', '\\x00',
+    array[g, null] from generate_series(1, 6) g;
 -- step
 alter table {0} drop gone, add flag boolean default true; alter table {0} rename v to "new name";
 -- step
@@ -59,7 +60,8 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
         assert list(map(list, duck.execute(QUERY.format("delta_scan(?)"), [path]).fetchall())) == EXPECTED
 
     environment = spark.local_environment(Settings(), resolve(SPARK, Settings(), print), tmp_path)
-    command = [sys.executable, "-c", SPARK_READER, QUERY, *paths]
+    # For Spark, NaN is the highest number. A file's bounds must not hide it.
+    command = [sys.executable, "-c", SPARK_READER, QUERY.replace("n > 0", "n > 0 and r > 1"), *paths]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
 

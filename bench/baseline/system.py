@@ -33,6 +33,7 @@ _CONNECTOR = {
     "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
     "plugin.name": "pgoutput",
     "schema.include.list": "public",
+    "message.prefix.exclude.list": ".*",  # Walbrook writes some into the same WAL
     "max.batch.size": 4096,
     "max.queue.size": 16384,
     "poll.interval.ms": 20,
@@ -86,10 +87,6 @@ class Baseline(System):
         job, trigger = Path(__file__).with_name("job.py"), _BULK_TRIGGER_SECONDS * bulk
         command = [sys.executable, "-P", str(job), self.services.kafka, self.name, str(trigger)]
         return Child("The MERGE job", command, self.home / "job.log", env=spark_environment(self.home), cwd=self.home)
-
-    def prime(self) -> None:
-        super().prime()
-        self._snapshot_mode = "no_data"  # it may have been stopped before it stored its offsets
 
     def start_loaded(self, table: str, rows: int) -> None:
         write_plainly(self.home, self.services.dsn, self.lake / "public" / table)

@@ -13,7 +13,6 @@ from bench.walbrook_system import Walbrook
 from producer.postgres import one_row
 
 _CHANGES = 3_000_000
-_MOST_REPEATED = 0.001  # delivery is at least once
 
 
 def _primed(arena: Arena, table: Orders) -> list[System]:
@@ -68,7 +67,7 @@ def stage_by_stage(
 
 def _await_captured(system: System, count: int) -> None:
     found = system.until(lambda: (now := system.captured()) >= count and now)
-    assert found - count <= count * _MOST_REPEATED, f"{system.title} sent {found} events, not {count}"
+    assert found == count, f"{system.title} sent {found} events, not {count}"
 
 
 def _seconds_to_receive(arena: Arena) -> float:

@@ -11,7 +11,7 @@ from bench.spark_script import write_plainly
 from bench.tables import ORDERS
 from bench.walbrook_system import WALBROOK, Walbrook
 
-_IDLE_SECONDS = 20
+_IDLE_SECONDS = 10
 
 
 def first_copy(arena: Arena, rows: int = 10_000_000) -> Samples:
