@@ -14,10 +14,12 @@ def draw(results: Iterable[dict[str, Any]], path: Path) -> None:
     places = range(len(shown))
     ratios, targets = ([result[name] for result in shown] for name in ("ratio", "target"))
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "walbrook", "font.family": "sans-serif"}):
-        figure, axes = plt.subplots(figsize=(10, 1 + 0.3 * len(shown)), layout="constrained")
+        figure, axes = plt.subplots(figsize=(10, 1 + 0.24 * len(shown)), layout="constrained")
         colours = [_MET if ratio >= target else _MISSED for ratio, target in zip(ratios, targets, strict=True)]
-        axes.barh(places, ratios, color=colours)
-        axes.scatter(targets, places, s=200, marker="|", color="black", label="Target")
+        axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.scatter(targets, places, s=150, marker="|", color="black", label="Target")
         for place, ratio, target in zip(places, ratios, targets, strict=True):
             axes.annotate(f"{ratio:.1f}×", (max(ratio, target), place), (6, 0), textcoords="offset points", va="center")
         axes.axvline(1, color="grey", linestyle=":", label="Baseline")
@@ -26,5 +28,5 @@ def draw(results: Iterable[dict[str, Any]], path: Path) -> None:
         axes.margins(x=0.1, y=0.02)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="lower right", frameon=False)
+        figure.legend(loc="outside upper right", ncols=2, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
