@@ -48,13 +48,13 @@ _WORKLOADS: dict[str, Callable[[Arena], Samples]] = {
     "start_and_idle": start_and_idle,
     "source_throughput": source_throughput,
 }
-_QUICK = ("capture", "first_copy", "recent_keys", "freshness")
+_QUICK = ("capture", "first_copy", "freshness")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(_WORKLOADS)}. Default: all.")
-    parser.add_argument("--quick", action="store_true", help="One run of four workloads, at a tenth of their size.")
+    parser.add_argument("--quick", action="store_true", help="One run of three workloads, at a tenth of their size.")
     parser.add_argument("--runs", type=int, help="Default: 3.")
     parser.add_argument("--scale", type=float, help="Multiplies rows and changes. Default: 1.")
     parser.add_argument("--system", choices=_SYSTEMS, help="Run only this one.")

@@ -89,6 +89,20 @@ PIECE_SCHEMA = _record("Piece", message="string", index="int", count="int", data
 PIECE_HEADER = header_of(PIECE_SCHEMA)
 
 
+class PieceJoiner:
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[bytes]] = {}
+
+    def whole(self, value: bytes | None) -> bytes | None:
+        """None for each piece but a message's last. A producer that died may have left one incomplete."""
+        if not (value and value.startswith(PIECE_HEADER)):
+            return value
+        piece = read_avro(PIECE_SCHEMA, value.removeprefix(PIECE_HEADER))
+        pieces = self._pieces.setdefault(piece["message"], [])
+        pieces.append(piece["data"])
+        return b"".join(self._pieces.pop(piece["message"])) if len(pieces) == piece["count"] else None
+
+
 @dataclass(frozen=True)
 class Layout:
     """One writer schema of a table topic, as the control topic publishes it."""

@@ -15,7 +15,7 @@ from confluent_kafka import Message
 
 from schemas.control import Pipeline, Position, Table
 from schemas.decoding import Records
-from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, read_avro
+from schemas.events import HEADER_BYTES, MAX_MESSAGE_BYTES, PieceJoiner
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from spark_apply.reading import KafkaReader, gap_in
@@ -79,7 +79,7 @@ class _Partition:
         self._reader, self._pipeline, self._span, self._number = reader, pipeline, span, number
         self._headers = pa.array(map(bytes.fromhex, span.headers), pa.large_binary())
         self._waiting: list[pa.Table] = []
-        self._pieces: dict[str, list[bytes]] = {}
+        self._pieces = PieceJoiner()
         self._fixed_bytes = fixed_bytes(span.table.shape)
         self.size = 0
 
@@ -115,7 +115,7 @@ class _Partition:
 
     def _events(self, stored: list[bytes | None]) -> pa.Table:
         if self._span.end.largest_row > MAX_MESSAGE_BYTES:
-            stored = list(map(self._joined, stored))
+            stored = list(map(self._pieces.whole, stored))
         values = pa.array(stored, pa.large_binary())
         layouts = pc.index_in(pc.binary_slice(values, 0, HEADER_BYTES), self._headers)
         if layouts.null_count:
@@ -131,12 +131,3 @@ class _Partition:
             if successor.start > max(self._span.start.lsn, epoch.start):
                 counts |= (facts["epoch"] == epoch.number) & (facts["lsn"] < successor.start)
         return events.filter(counts)
-
-    def _joined(self, value: bytes | None) -> bytes | None:
-        """None for each piece but a message's last. A producer that died may have left one incomplete."""
-        if not (value and value.startswith(PIECE_HEADER)):
-            return value
-        piece = read_avro(PIECE_SCHEMA, value[HEADER_BYTES:])
-        pieces = self._pieces.setdefault(piece["message"], [])
-        pieces.append(piece["data"])
-        return b"".join(self._pieces.pop(piece["message"])) if len(pieces) == piece["count"] else None

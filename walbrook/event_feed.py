@@ -1,7 +1,6 @@
 """Reads table topics as any Avro consumer would, and gives each event as plain JSON values."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import date
@@ -13,7 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, TopicParti
 from schemas.columns import Column
 from schemas.control import Table
 from schemas.errors import UnreachableError, UsageError
-from schemas.events import HEADER_BYTES, PIECE_HEADER, PIECE_SCHEMA, Layout, read_avro
+from schemas.events import HEADER_BYTES, Layout, PieceJoiner, read_avro
 from schemas.kafka import ControlReader, list_topics, new_consumer
 from schemas.lsn import format_lsn
 from schemas.names import RESCUED_COLUMN, TablePattern, control_topic, display_name, split_patterns
@@ -28,7 +27,7 @@ def read_events(
         patterns = _patterns(names, list(control.catch_up().tables.values()))
         tables: dict[str, Table] = {}
         unfinished: set[tuple[str | None, int | None]] = set()
-        pieces: defaultdict[str, list[bytes]] = defaultdict(list)
+        pieces = PieceJoiner()
         start = OFFSET_BEGINNING if from_start else OFFSET_END
         while True:
             while control.poll(0):
@@ -48,7 +47,7 @@ def read_events(
                     if error.code() != KafkaError._PARTITION_EOF:
                         raise UnreachableError(f"Kafka at {kafka} failed a request ({error.str()}): check the broker.")
                     unfinished.discard((message.topic(), message.partition()))
-                elif (value := _whole(message.value() or b"", pieces)) and (layout := _layout_of(value, control)):
+                elif (value := pieces.whole(message.value())) and (layout := _layout_of(value, control)):
                     yield _plain_event(tables[message.topic() or ""], layout, value)
 
 
@@ -61,14 +60,6 @@ def _patterns(names: Sequence[str], tables: list[Table]) -> list[TablePattern]:
         if not any(pattern.matches(table.schema, table.name) for table in tables):
             raise UsageError(f"No table in the pipeline matches {pattern.text}: `walbrook status` lists them.")
     return patterns
-
-
-def _whole(value: bytes, pieces: defaultdict[str, list[bytes]]) -> bytes | None:
-    if not value.startswith(PIECE_HEADER):
-        return value
-    piece = read_avro(PIECE_SCHEMA, value[HEADER_BYTES:])
-    pieces[piece["message"]].append(piece["data"])
-    return b"".join(pieces.pop(piece["message"])) if len(pieces[piece["message"]]) == piece["count"] else None
 
 
 def _layout_of(value: bytes, control: ControlReader) -> Layout | None:

@@ -22,12 +22,12 @@ _RATE = 200
 _WARM_UP_SECONDS, _RUN_SECONDS = 60, 30
 _NOW = "(extract(epoch from now()) * 1e6)::bigint"
 _PGBENCH_SESSIONS = "select count(*) from pg_stat_activity where application_name = 'pgbench'"
-_BANK_SCALE = 10
+_BRANCHES = 10
 _BANK = ("pgbench_accounts", "pgbench_tellers", "pgbench_branches", "pgbench_history")
 _TRANSFER = rf"""
-\set aid random(1, 100000 * {_BANK_SCALE})
-\set bid random(1, {_BANK_SCALE})
-\set tid random(1, 10 * {_BANK_SCALE})
+\set aid random(1, 100000 * :branches)
+\set bid random(1, :branches)
+\set tid random(1, 10 * :branches)
 \set delta random(-5000, 5000)
 begin;
 update pgbench_accounts set abalance = abalance + :delta, stamp = {_NOW} where aid = :aid;
@@ -48,12 +48,15 @@ end;
 """
 
 
-def _make_bank(arena: Arena) -> None:
-    arena.run_client("pgbench", "--initialize", f"--scale={_BANK_SCALE}")
+def _make_bank(arena: Arena) -> list[str]:
+    """Gives the options with which pgbench makes transfers."""
+    branches = arena.sized(_BRANCHES, 1)
+    arena.run_client("pgbench", "--initialize", f"--scale={branches}")
     for table in _BANK:
         arena.source.execute(f"alter table {table} add stamp bigint")
     arena.source.execute("alter table pgbench_history replica identity full")
     arena.source.execute("insert into pgbench_history (stamp) values (0)")
+    return [*_pgbench_options(arena, _TRANSFER), f"--define=branches={branches}"]
 
 
 def _pgbench_options(arena: Arena, script: str) -> list[str]:
@@ -62,8 +65,7 @@ def _pgbench_options(arena: Arena, script: str) -> list[str]:
 
 
 def bank(arena: Arena) -> Samples:
-    _make_bank(arena)
-    yield from _delays(arena, "pgbench's tables", _pgbench_options(arena, _TRANSFER), {"pgbench_history": _BANK})
+    yield from _delays(arena, "pgbench's tables", _make_bank(arena), {"pgbench_history": _BANK})
 
 
 def many_tables(arena: Arena, tables: int, busy: int) -> Samples:
@@ -120,8 +122,7 @@ def _between(system: System, kept: str, tables: Sequence[str], start: float, end
 
 def source_throughput(arena: Arena) -> Samples:
     """Spark would run on another machine, so only the capture stage does."""
-    _make_bank(arena)
-    options = [*_pgbench_options(arena, _TRANSFER), "--client=4", f"--time={round(20 * max(arena.scale, 0.3))}"]
+    options = [*_make_bank(arena), "--client=4", f"--time={round(20 * max(arena.scale, 0.3))}"]
     metric = Metric("pgbench at full speed beside the capture stage", "transactions/s")
 
     def throughput() -> float:

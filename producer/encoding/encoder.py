@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from producer.encoding import values
 from producer.encoding.charsets import charset_of
-from producer.encoding.rows import RESCUED_VALUES, UNCHANGED_VALUES, Plan, Work, put_events, put_lines
+from producer.encoding.rows import Plan, Work, put_events, put_lines
 from producer.pgoutput import END, KIND, LSN, START, ProtocolError, message_name
 from schemas.arrow_rows import Rows, stored_schema
 from schemas.columns import Column, ColumnType, Kind, Shape
@@ -49,10 +50,9 @@ class Encoded:
     data: bytes
     ends: Ints
     rescued: int
-    unchanged: int
     too_large: list[Column]  # columns in which a finite number lost its leading digits
 
-    @property
+    @cached_property
     def largest(self) -> int:
         return int(np.diff(self.ends).max())
 
@@ -148,15 +148,14 @@ class Encoder:
             old=np.zeros((width, 2), np.int64),
             fits=np.zeros(width, np.int64),
             too_large=np.zeros(width, np.int64),
-            tally=np.zeros(2, np.int64),
+            rescued=np.zeros(1, np.int64),
             words=np.zeros(4, np.int64),
             element=np.empty(longest_text if self._has_arrays else 0, np.uint8),
         )
 
     def _result(self, out: Bytes, ends: Ints, work: Work) -> Encoded:
         too_large = [self.shape.columns[index] for index in np.flatnonzero(work.too_large)]
-        rescued, unchanged = work.tally[[RESCUED_VALUES, UNCHANGED_VALUES]].tolist()
-        return Encoded(out[: ends[-1]].tobytes(), ends, rescued, unchanged, too_large)
+        return Encoded(out[: ends[-1]].tobytes(), ends, int(work.rescued[0]), too_large)
 
 
 def encode_value(column: Column, text: str, dialect: Dialect) -> Encoded:

@@ -18,8 +18,6 @@ from schemas.kernel import (
 
 # A field is its start and end in the text. These stand in place of the end.
 NULL, UNCHANGED = -1, -2
-# What `Work.tally` counts.
-RESCUED_VALUES, UNCHANGED_VALUES = range(2)
 
 _NEW, _OLD, _KEY, _NULL_TAG, _UNCHANGED_TAG, _TEXT_TAG = b"NOKnut"
 _TAB, _NEWLINE, _BACKSLASH = b"\t\n\\"
@@ -44,7 +42,7 @@ class Work(NamedTuple):
     old: Ints
     fits: Ints
     too_large: Ints  # by column: a finite number lost its leading digits
-    tally: Ints
+    rescued: Ints  # one count
     words: Ints
     element: Bytes
 
@@ -133,7 +131,6 @@ def _put_unchanged(out: Bytes, at: int, plan: Plan, work: Work) -> int:
     for column in plan.every:
         count += work.new[column, 1] == UNCHANGED
     if count:
-        work.tally[UNCHANGED_VALUES] += count
         at = put_long(out, at, count)
         for column in plan.every:
             if work.new[column, 1] == UNCHANGED:
@@ -167,7 +164,7 @@ def put_events(
         at = put_long(out, at, 0 if kind == DELETE else 1)
         if kind != DELETE:
             at, rescued = _put_row(out, at, text, work.new, plan.every, plan, work)
-            work.tally[RESCUED_VALUES] += rescued
+            work.rescued[0] += rescued
             at = _put_unchanged(out, at, plan, work)
         at = ends[2 * index + 2] = put_long(out, at, 0)
     return len(changes)
@@ -210,5 +207,5 @@ def put_lines(out: Bytes, ends: Ints, text: Bytes, plan: Plan, work: Work) -> in
         if read < 0 or (index == count - 1 and read != len(text)):
             return index
         ends[index + 1], rescued = _put_row(out, ends[index], text, work.new, plan.every, plan, work)
-        work.tally[RESCUED_VALUES] += rescued
+        work.rescued[0] += rescued
     return count

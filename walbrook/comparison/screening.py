@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from psycopg import sql
 
 from producer.postgres import Connection
 from producer.source import Name
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
+from schemas.decoding import Mask
 from schemas.kernel import Ints
 from schemas.names import RESCUED_COLUMN
 from walbrook.comparison.canonical import digests, plain_columns
@@ -22,8 +22,6 @@ from walbrook.comparison.canonical_sql import row_digest
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import RANGES, Ranges
 from walbrook.comparison.scanner import Scanner
-
-type Mask = NDArray[np.bool_]
 
 _SUMS = "select {}, count(*), (sum({}) % 18446744073709551616)::text from only {} t where {} group by 1"
 
