@@ -48,7 +48,7 @@ def spark_environment(scratch: Path) -> dict[str, str]:
     root = Path(__file__).parent.parent
     settings = Settings.model_validate({"spark_memory": psutil.virtual_memory().total // 2})
     jars = [*jars_of(_SPARK_AVRO).glob("*.jar"), *jars_of(DEBEZIUM).glob("postgresql-*.jar")]
-    environment = local_environment(settings, jars_of(SPARK), scratch, _JAVA_OPTIONS)
+    environment = local_environment(settings, [jars_of(SPARK)], scratch, _JAVA_OPTIONS)
     return environment | {"PYTHONPATH": str(root), "SPARK_DIST_CLASSPATH": os.pathsep.join(map(str, jars))}
 
 

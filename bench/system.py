@@ -19,7 +19,7 @@ from bench.lake import DeltaLog, Fingerprint, fingerprints, require_equal
 from infra.kafka_node import node_folder
 from infra.processes import Child
 from producer.postgres import Connection, one_row
-from schemas.kafka import client_config
+from schemas.kafka import Cluster, client_config
 
 _PATIENCE = 3600
 
@@ -42,7 +42,7 @@ class System(ABC):
         self.home = services.home / self.name
         self.home.mkdir()
         self.lake = self.home / "lake"
-        self.admin = AdminClient(client_config(services.kafka))
+        self.admin = AdminClient(client_config(Cluster(services.kafka)))
         self._stages: dict[str, Child] = {}
 
     @abstractmethod

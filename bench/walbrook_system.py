@@ -8,7 +8,7 @@ from bench.system import Services, System
 from infra.processes import LOOPBACK, Child, free_port
 from producer.postgres import Connection
 from schemas.errors import UnreachableError
-from schemas.kafka import ControlReader
+from schemas.kafka import Cluster, ControlReader
 from schemas.settings import Settings
 from schemas.status import TableStatus
 from walbrook.client import Client
@@ -46,7 +46,7 @@ class Walbrook(System):
         return {table.copies for table in self._tables()} == {1}
 
     def captured(self) -> int:
-        self._control = self._control or ControlReader(self.services.kafka, self.name)
+        self._control = self._control or ControlReader(Cluster(self.services.kafka), self.name)
         return sum(position.events for position in self._control.catch_up().positions.values())
 
     def close(self) -> None:

@@ -27,6 +27,7 @@ class JarSet:
     name: str
     coordinates: tuple[str, ...]
     transitive: bool
+    excluded: tuple[str, ...] = ()  # each a group, or group:name
 
     @property
     def folder(self) -> Path:
@@ -52,11 +53,35 @@ SPARK = JarSet(
     ),
     transitive=False,
 )
+# The SDK's modules that Hadoop uses, in place of its bundle of 700 MB. Spark has the libraries that are left out.
+S3 = JarSet(
+    "S3",
+    (
+        "org.apache.hadoop:hadoop-aws:3.5.0",
+        *(
+            f"software.amazon.awssdk:{module}:2.59.7"
+            for module in ("s3", "s3-transfer-manager", "sts", "kms", "apache-client", "netty-nio-client")
+        ),
+    ),
+    transitive=True,
+    excluded=(
+        "software.amazon.awssdk:bundle",
+        *("io.netty", "org.slf4j", "org.apache.httpcomponents", "commons-codec", "commons-logging"),
+    ),
+)
+
+
+def spark_jars(settings: Settings) -> list[JarSet]:
+    return [SPARK, S3] if settings.is_lake_on_s3 else [SPARK]
 
 
 def spark_home() -> Path:
     found = importlib.util.find_spec("pyspark")
-    assert found and found.origin
+    if not (found and found.origin):
+        raise UsageError(
+            "The apply job and the local Kafka node need PySpark: install Walbrook with its extra, as '.[spark]'. "
+            "`walbrook produce --kafka HOST:PORT` needs neither."
+        )
     return Path(found.origin).parent
 
 
@@ -113,6 +138,8 @@ def _module(jars: JarSet) -> Element:
         SubElement(
             dependencies, "dependency", org=group, name=name, rev=version, transitive=str(jars.transitive).lower()
         )
+    for group, _, name in (each.partition(":") for each in jars.excluded):
+        SubElement(dependencies, "exclude", org=group, module=name or "*")
     return module
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from producer.catalog import Catalog
+from producer.hiding import column_names, full_names, hidden_columns, refusing_hidden_key
 from producer.postgres import Connection, connect, one_row
 from producer.selection import matching, require_match
 from producer.slots import find_slot
 from producer.source import Listing
 from producer.vetting import Access, incomplete_publication, statement, vet
-from schemas.errors import UsageError
+from schemas.errors import UsageError, did_you_mean
+from schemas.names import parse_regex
 from schemas.settings import Settings
 
 _OLDEST_VERSION = 140000
@@ -108,7 +110,8 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
     def chosen(listing: Listing) -> set[int]:
         members = listing.publication.rows if listing.publication and not settings.tables else ()
         named = {name.oid for name in matching(settings.tables, listing.roots.values())}
-        return named | {listing.root_of[oid] for oid in members if oid in listing.root_of}
+        excluded = {name.oid for name in matching(settings.exclude_tables, listing.roots.values())}
+        return (named | {listing.root_of[oid] for oid in members if oid in listing.root_of}) - excluded
 
     reading = Catalog(connection, settings.publication_name).read(chosen)
     publication, info = reading.listing.publication, connection.info
@@ -131,9 +134,16 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
 
     access = Access(info.user, info.server_version, publication)
     for table in reading.tables.values():
-        for refusal in vet(table, access).refusals.values():
+        verdict = vet(table, access)
+        hidden = hidden_columns(settings, table.root, column_names(settings, table.root, {}), verdict.key)
+        for refusal in refusing_hidden_key(verdict, table, hidden).refusals.values():
             if not (refusal.is_passing or (refusal.sets_identity and settings.set_replica_identity)):
                 yield Finding(Severity.TABLE, str(refusal.problem), refusal.fix and f"{refusal.fix};")
+    known = [name for table in reading.tables.values() for name in full_names(table.root).values()]
+    for regex in (*settings.include_columns, *settings.exclude_columns):
+        if not any(map(parse_regex(regex).fullmatch, known)):
+            remedy = did_you_mean(regex.strip("/"), known, "it must match a whole schema.table.column.")
+            yield Finding(severity, f"No column of the chosen tables matches {regex}: {remedy}")
     for pattern, section in settings.table.items():
         tables = matching([pattern], (table.root.name for table in reading.tables.values()))
         columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}

@@ -33,6 +33,7 @@ from producer.snapshots import GaveWayError, SnapshotReaders
 from schemas.arrow_rows import range_writer, stored_schema
 from schemas.control import Range
 from schemas.events import MAX_MESSAGE_BYTES
+from schemas.kafka import Cluster
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
@@ -87,7 +88,7 @@ class CopyRound(threading.Thread):
     def __init__(
         self,
         settings: Settings,
-        kafka: str,
+        kafka: Cluster,
         jobs: list[CopyJob],
         throttle: Throttle,
         lake_is_behind: Callable[[CopyJob], bool],

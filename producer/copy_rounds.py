@@ -8,6 +8,7 @@ from producer.copy_job import CopyJob
 from producer.follower import Follower
 from producer.topics import Topics
 from schemas.control import Ack
+from schemas.kafka import Cluster
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
@@ -18,7 +19,7 @@ _TRIM_SECONDS = 5
 
 
 class CopyRounds:
-    def __init__(self, settings: Settings, kafka: str, topics: Topics, ack_of: Callable[[int], Ack | None]) -> None:
+    def __init__(self, settings: Settings, kafka: Cluster, topics: Topics, ack_of: Callable[[int], Ack | None]) -> None:
         self._settings = settings
         self._kafka = kafka
         self._topics = topics

@@ -9,7 +9,14 @@ from producer.postgres import StalledError, first_line
 from schemas.errors import UsageError
 from schemas.problems import Code, Problem, problem_in
 
-_KAFKA_REFUSALS = ("AUTHORIZATION_FAILED", "POLICY_VIOLATION", "TOO_LARGE", "INVALID_CONFIG", "INVALID_REPLICATION")
+_KAFKA_REFUSALS = (
+    "AUTHORIZATION_FAILED",
+    "AUTHENTICATION",
+    "POLICY_VIOLATION",
+    "TOO_LARGE",
+    "INVALID_CONFIG",
+    "INVALID_REPLICATION",
+)
 _INSUFFICIENT_RESOURCES = "53"
 
 
@@ -20,7 +27,7 @@ def diagnose(error: Exception) -> Problem:
     match error:
         case KafkaException(args=(KafkaError() as failure,)):
             if any(refusal in failure.name() for refusal in _KAFKA_REFUSALS):
-                return Problem(Code.KAFKA_REFUSES, f"Kafka refuses ({failure.str()})", "correct the broker's settings.")
+                return Problem(Code.KAFKA_REFUSES, f"Kafka refuses ({failure.str()})", "correct its ACLs or settings.")
             return Problem(Code.KAFKA_UNREACHABLE, f"Kafka failed a request ({failure.str()})", "check the broker.")
         case psycopg.errors.InsufficientPrivilege() | UsageError():
             return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses ({cause})", "`walbrook check` gives the remedy.")

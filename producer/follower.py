@@ -17,6 +17,7 @@ from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomatic
 from producer.diagnosis import diagnose_copy
 from producer.drift import disturbs_copy, heap_drift, shape_drift
 from producer.encoding.encoder import Encoder
+from producer.hiding import column_names, hidden_columns, refusing_hidden_key
 from producer.limits import RowTooLargeError
 from producer.matching import Matcher
 from producer.notes import HeapNotes, Notes, Tally
@@ -72,6 +73,7 @@ class Follower:
         self._jobs: list[CopyJob] = []
         self._backoff = Backoff()
         self._trusted_at = time.monotonic()
+        self._acked_cut = 0
         self.matchers = {oid: Matcher(heap.settled, in_doubt=heap.in_doubt) for oid, heap in heaps.items()}
         self._forget_unresumable()
 
@@ -82,7 +84,12 @@ class Follower:
         """Takes in a new reading of the catalog."""
         name = source.root.name
         overrides = self._settings.of_table(name.schema, name.name).types
-        self.source, self.types, self.builder = source, types, ShapeBuilder(source, types, verdict.key, overrides)
+        names = column_names(self._settings, source.root, self.notes.names)
+        hidden = hidden_columns(self._settings, source.root, names, verdict.key)
+        self.notes = replace(self.notes, names=names)
+        verdict = refusing_hidden_key(verdict, source, hidden)
+        self.source, self.types = source, types
+        self.builder = ShapeBuilder(source, types, verdict.key, overrides, hidden)
         self.table = replace(self.table, schema=name.schema, name=name.name)
         usable = {oid: heap for oid, heap in source.heaps.items() if heap.membership}
         drifts = {oid: heap_drift(self.heaps[oid].latest, usable[oid]) for oid in usable.keys() & self.heaps.keys()}
@@ -95,7 +102,11 @@ class Follower:
         if source.heaps and not self.heaps:
             return
 
+        is_choice_new = (self.notes.hidden - hidden) or any(each.id in hidden for each in self.table.shape.columns)
+        self.notes = replace(self.notes, hidden=hidden)
         reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()])
+        if is_choice_new:
+            reason = "other columns are chosen now"
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
         if reason:
@@ -156,6 +167,9 @@ class Follower:
         has_begun = any(part.floor for part in self.table.parts.values()) or any(copy.points for copy in copies)
         if has_begun or not self.notes.is_requested or self.notes.stop:
             self.renew("`tables resync` or `verify --repair` asked for it", requested=True)
+
+    def retry_now(self) -> None:
+        self._backoff.reset()
 
     def widen(self, columns: list[Column]) -> None:
         self.notes = replace(self.notes, widened=self.notes.widened.union(column.id for column in columns))
@@ -311,6 +325,7 @@ class Follower:
             self.table = replace(self.table, live_copies=self.table.live_copies | {job.id: progress})
 
     def take_ack(self, ack: Ack) -> None:
+        self._acked_cut = ack.cut
         if self._is_refuted_by(ack):
             self.renew(ack.broken_because or "the apply job asked for it")
         elif (live := self._copies_awaiting_lake(ack)) != self.table.live_copies:
@@ -355,7 +370,9 @@ class Follower:
         held = incomplete or self._in_doubt or lsn < self.notes.held_until
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut = Cut(self._clock.next_cut, lsn)
-            self.position = self.tally.added_to(self.position, self.table, cut, offsets, held=held)
+            self.position = self.tally.added_to(
+                self.position, self.table, cut, offsets, held=held, acked=self._acked_cut
+            )
         self._sealed, self.tally = self.table, Tally()
 
     def _explain(self) -> None:

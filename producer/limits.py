@@ -15,7 +15,9 @@ class RowTooLargeError(Exception):
     """Its text names the row."""
 
 
-def check_row_sizes(encoded: Encoded, shape: Shape, *, events: bool = False) -> None:
+def check_row_sizes(encoded: Encoded, shape: Shape, *, key_header: int | None = None) -> None:
+    """Events come with the size of their keys' header, and copied rows without."""
+    events = key_header is not None
     sizes = np.diff(encoded.ends)
     largest = int(sizes.argmax())
     # The update of a table with no key carries the row twice.
@@ -23,7 +25,7 @@ def check_row_sizes(encoded: Encoded, shape: Shape, *, events: bool = False) -> 
         return
     if events:
         columns = shape.key_columns
-        row = read_avro(key_schema(shape), encoded.record(largest - 1))["key"]
+        row = read_avro(key_schema(shape), encoded.record(largest - 1)[key_header:])["key"]
     else:
         columns = shape.columns
         row = read_avro(row_schema(columns), encoded.record(largest))

@@ -8,13 +8,13 @@ from confluent_kafka import KafkaException
 
 from schemas.control import Ack
 from schemas.control_state import ControlState
-from schemas.kafka import ControlReader
+from schemas.kafka import Cluster, ControlReader
 
 log = logging.getLogger(__name__)
 
 
 class Mirror:
-    def __init__(self, kafka: str, pipeline: str) -> None:
+    def __init__(self, kafka: Cluster, pipeline: str) -> None:
         self._reader = ControlReader(kafka, pipeline)
         self._changed = threading.Condition()
         self._closed = threading.Event()

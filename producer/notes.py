@@ -1,11 +1,14 @@
 """What the producer keeps of a table beside the records that the apply job reads."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 
 from producer.source import Attribute, Heap
-from schemas.control import Cut, Position, Table
+from schemas.control import Arrival, Cut, Position, Table
 from schemas.lsn import Lsn
 from schemas.problems import Problem
+
+_LONGEST_BACKLOG = 12
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Notes:
     is_requested: bool = False
     widened: frozenset[int] = frozenset()
     stop: Problem | None = None  # until `tables resync`
+    names: dict[int, frozenset[str]] = field(default_factory=dict)  # that each column has had, under column rules
+    hidden: frozenset[int] = frozenset()  # the columns that those keep out
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,21 @@ class Tally:
     rescued: int = 0
     largest_row: int = 0
     layouts: set[str] = field(default_factory=set)
+    size: int = 0
+    first: tuple[float, float] | None = None  # when it was committed, and sent
+
+    def count(self, events: int, header: str, commit_micros: int) -> None:
+        self.events += events
+        self.layouts.add(header)
+        self.first = self.first or (min(commit_micros / 1e6, time.time()), time.time())
 
     def added_to(
-        self, last: Position, table: Table, cut: Cut, offsets: tuple[int, ...] | None, *, held: bool
+        self, last: Position, table: Table, cut: Cut, offsets: tuple[int, ...] | None, *, held: bool, acked: int
     ) -> Position:
         just_done = {part.copy for part in table.parts.values() if part.since == cut.number}
         copies = [copy for key, copy in table.live_copies.items() if key in just_done]
         earlier_largest = 0 if table.generation == cut.number else last.largest_row
+        backlog = [each for each in last.backlog if each.cut > max(acked, table.start.cut)]
         return Position(
             cut.number,
             cut.lsn,
@@ -52,4 +65,14 @@ class Tally:
             held,
             {key: n for key, n in last.layouts.items() if n > table.start.cut}
             | dict.fromkeys(self.layouts, cut.number),
+            last.size + self.size,
+            _thinned([*backlog, Arrival(cut.number, *self.first)] if self.first else backlog),
         )
+
+
+def _thinned(backlog: list[Arrival]) -> tuple[Arrival, ...]:
+    """Merges the two that are closest in time. The lag may then show too high, but never too low."""
+    if len(backlog) > _LONGEST_BACKLOG:
+        place = min(range(len(backlog) - 1), key=lambda n: backlog[n + 1].committed_at - backlog[n].committed_at)
+        backlog[place : place + 2] = [replace(backlog[place], cut=backlog[place + 1].cut)]
+    return tuple(backlog)

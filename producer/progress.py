@@ -23,7 +23,7 @@ def state_of(table: Table, control: ControlState) -> TableState:
     ack, problem = control.acks.get(table.oid), problem_of(table, control)
     if problem and problem.is_stopping:
         return TableState.ERRORED
-    if table.paused:
+    if table.is_paused:
         return TableState.PAUSED
     if table.waiting or any(part.floor is None and part.copy is None for part in table.parts.values()):
         return TableState.PENDING

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from producer.catalog import Catalog
 from producer.follower import FIRST_COPY, Follower
 from producer.notes import HeapNotes, Notes
@@ -23,7 +25,7 @@ from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError, did_you_mean
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
-from schemas.names import table_topic
+from schemas.names import display_name, table_topic
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
@@ -50,6 +52,7 @@ class Registry:
         self._catalog = Catalog(connection, settings.publication_name)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
+        self._heirlooms: dict[int, Notes] = {}
         self.cut = cut
         self.codec = codec_of(connection)
         self.changes: list[Change] = []
@@ -69,7 +72,7 @@ class Registry:
             for oid, table in state.tables.items()
         }
         topics.ensure([table.topic for table in state.tables.values()], settings.partitions, table_config(settings))
-        self._configure(is_new="selection" not in stored)
+        self._configure(is_new=state.pipeline is None)
 
     @property
     def next_cut(self) -> int:
@@ -107,7 +110,7 @@ class Registry:
         before, listing = self.selection, self._catalog.listing()
         for pattern in set(self._settings.tables) - set(before.configured):
             require_match(pattern, listing)
-        self.selection = before.reconfigured(self._settings.tables)
+        self.selection = replace(before.reconfigured(self._settings.tables), excluded=self._settings.exclude_tables)
         if is_new and self._settings.tables and listing.publication:
             # An adopted publication may hold tables that the user did not ask for.
             self.selection = replace(self.selection, seen_rows=frozenset(listing.publication.rows.values()))
@@ -123,8 +126,25 @@ class Registry:
         for pattern in patterns:
             if follow or pattern not in dict(self.selection.rules):
                 require_match(pattern, listing)
+            named = matching([pattern], listing.roots.values())
+            if follow and named and named == matching(self.selection.excluded, named):
+                raise UsageError(f"The pipeline's settings exclude {pattern}: change those first.")
         self.selection = self.selection.with_rules(patterns, follow)
         self._catalog.forget()
+
+    def adopt(self, tables: Sequence[tuple[Table, Notes]], owner: str) -> None:
+        """Takes tables over from another pipeline. Their new copies replace its lake tables."""
+        self.choose([display_name(table.schema, table.name) for table, _ in tables], follow=True)
+        self._heirlooms = {table.oid: Notes(names=notes.names) for table, notes in tables}
+        self.refresh(np.empty(0, np.int64))
+        for table, _ in tables:
+            follower = self.followers.get(table.oid)
+            if follower and follower.table.heir_of != owner:
+                is_taken = any(each.table.path == table.path for each in self.followers.values())
+                follower.table = replace(
+                    follower.table, heir_of=owner, path=follower.table.path if is_taken else table.path
+                )
+                follower.renew("it moved here from another pipeline", requested=True)
 
     def named(self, patterns: Sequence[str]) -> list[Follower]:
         for pattern in patterns:
@@ -204,8 +224,9 @@ class Registry:
     def _join(self, names: list[Name]) -> None:
         topics = [follower.table.topic for follower in self.followers.values()]
         paths = [follower.table.path for follower in self.followers.values()]
+        prefix = self._settings.topic_prefix or self._settings.name
         for name in names:
-            topics.append(table_topic(self._settings.name, name.schema, name.name, name.oid, topics))
+            topics.append(table_topic(prefix, name.schema, name.name, name.oid, topics))
             paths.append(free_path(name.schema, name.name, paths))
         topics, paths = topics[len(self.followers) :], paths[len(self.followers) :]
         self._topics.ensure(topics, self._settings.partitions, table_config(self._settings))
@@ -215,7 +236,8 @@ class Registry:
             table = Table(
                 name.oid, name.schema, name.name, path, topic, Shape((), ()), self.next_cut, start, FIRST_COPY
             )
-            self.followers[name.oid] = Follower(self._settings, self, table, start, Notes(), {})
+            notes = self._heirlooms.pop(name.oid, Notes())
+            self.followers[name.oid] = Follower(self._settings, self, table, start, notes, {})
 
     def _leave(self, oid: int, reason: str) -> None:
         follower = self.followers.pop(oid)

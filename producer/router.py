@@ -1,6 +1,5 @@
 """Turns the stream's messages into events on each table's topic."""
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -11,6 +10,7 @@ import numpy as np
 from producer.encoding.encoder import Encoded, Encoder, avro_long
 from producer.follower import Follower
 from producer.history import commit_of
+from producer.layouts import Layouts
 from producer.limits import RowTooLargeError, check_row_sizes
 from producer.matching import Numbers, match_by_name
 from producer.pgoutput import (
@@ -52,22 +52,20 @@ class _Route:
 
 
 class Router:
-    def __init__(self, registry: Registry, sink: Sink, topics: Topics, epoch: int) -> None:
+    def __init__(self, registry: Registry, sink: Sink, topics: Topics, layouts: Layouts, epoch: int) -> None:
         self._registry = registry
         self._sink = sink
         self._topics = topics
         self._epoch = epoch
         self._routes: dict[int, _Route] = {}
-        self.layouts: dict[str, Layout] = {}
-        self.oldest_commit: float | None = None  # among the events since the last cut, in seconds since 1970
+        self._layouts = layouts
+        self.has_uncut_changes = False
         self.last_commit = registry.cut.last_commit
 
     def send(self, messages: Messages, rows: Ints) -> None:
         """The catalog must have been read after the transactions of these rows."""
-        if len(rows) and self.oldest_commit is None:
-            self.oldest_commit = min(rows[0, COMMIT_TIME] / 1e6, time.time())
         if len(rows):
-            self.last_commit = commit_of(rows[-1])
+            self.has_uncut_changes, self.last_commit = True, commit_of(rows[-1])
         start = 0
         for index in np.flatnonzero((rows[:, KIND] == RELATION) | (rows[:, KIND] == TRUNCATE)).tolist():
             self._send_changes(messages, rows[start:index])
@@ -102,7 +100,8 @@ class Router:
         last_lsn = int(changes[-1, LSN])
         encoder, layout = self._writer(follower, oid, last_lsn)
         value_head = bytes.fromhex(layout.header) + avro_long(self._epoch) + avro_long(oid)
-        encoded = encoder.events(text, changes, avro_long(follower.table.oid), value_head)
+        key_head = bytes.fromhex(layout.key_header) + avro_long(follower.table.oid)
+        encoded = encoder.events(text, changes, key_head, value_head)
         counts = last_lsn >= follower.heaps[oid].since
         if counts and follower.matchers[oid].in_doubt and last_lsn >= follower.notes.held_until:
             follower.matchers[oid].confirm(follower.heaps[oid].latest.attributes)
@@ -111,16 +110,16 @@ class Router:
         elif counts and (column := self._doubtful_enum(follower, oid, encoder, text, changes)):
             follower.renew(f"column {column} has an enum type whose new labels may have been renamed")
         try:
-            check_row_sizes(encoded, encoder.shape, events=True)
+            check_row_sizes(encoded, encoder.shape, key_header=len(layout.key_header) // 2)
         except RowTooLargeError as error:
             if counts:
                 follower.stop_at_row(error)
             return None
 
         tally = follower.tally
-        tally.events += len(changes)
+        tally.count(len(changes), layout.header, int(changes[0, COMMIT_TIME]))
+        tally.size += len(encoded.data)
         tally.rescued += encoded.rescued
-        tally.layouts.add(layout.header)
         tally.largest_row = max(tally.largest_row, encoded.largest)
         return encoded
 
@@ -148,12 +147,13 @@ class Router:
         follower.truncate(oid, (lsn, ordinal))
         event = {"epoch": self._epoch, "relation_oid": oid, "op": "truncate", "lsn": lsn, "ordinal": ordinal}
         event |= {"xid": xid, "commit_time": commit_time, "old": None, "new": None, "unchanged": []}
-        key = write_avro(layout.key_schema, {"table_oid": follower.table.oid, "key": {}})
+        key = bytes.fromhex(layout.key_header) + write_avro(
+            layout.key_schema, {"table_oid": follower.table.oid, "key": {}}
+        )
         value = bytes.fromhex(layout.header) + write_avro(layout.value_schema, event)
         for partition in range(self._topics.partitions(follower.table.topic)):
             self._sink.send(follower.table.topic, key, value, partition)
-            follower.tally.events += 1
-        follower.tally.layouts.add(layout.header)
+            follower.tally.count(1, layout.header, commit_time)
 
     def _writer(self, follower: Follower, oid: int, lsn: Lsn) -> tuple[Encoder, Layout]:
         route = self._routes.get(oid)
@@ -161,11 +161,10 @@ class Router:
             raise ProtocolError(f"A pgoutput change came before the Relation message of OID {oid}.")
         if route.proved_since != follower.heaps[oid].since:
             self._match(follower, oid, route, lsn)
-        inputs = (route.numbers, follower.table.shape, follower.heaps[oid].latest.attributes)
+        inputs = (route.numbers, follower.table.topic, follower.table.shape, follower.heaps[oid].latest.attributes)
         if route.writer is None or route.built_from != inputs:
-            shape = _event_shape(follower, oid, route)
-            route.built_from, route.writer = inputs, (Encoder(shape, follower.builder.dialect), Layout.of(shape))
-        self.layouts.setdefault(route.writer[1].header, route.writer[1])
+            encoder = _event_encoder(follower, oid, route)
+            route.built_from, route.writer = inputs, (encoder, self._layouts.of(follower.table.topic, encoder.shape))
         return route.writer
 
     def _match(self, follower: Follower, oid: int, route: _Route, lsn: Lsn) -> None:
@@ -191,7 +190,7 @@ class Router:
         notes = follower.heaps[oid]
         if notes.settled is notes.latest.attributes:
             return None
-        for field, number in zip(encoder.shape.columns, self._routes[oid].numbers, strict=True):
+        for field, number in zip(encoder.fields, self._routes[oid].numbers, strict=True):
             now = notes.latest.attributes[number - 1]
             known = notes.settled[number - 1].labels if number <= len(notes.settled) else follower.known_labels
             new = now.labels.keys() - known.keys()
@@ -205,7 +204,7 @@ class Router:
 def _texts(encoder: Encoder, column: Column, text: bytearray, changes: Ints) -> set[str]:
     """The distinct values or array elements of one column, found by writing it as the key."""
     as_text = replace(column, type=ColumnType(Kind.STRING, array=column.type.array))
-    probe = Shape(tuple(as_text if each is column else each for each in encoder.shape.columns), (column.id,))
+    probe = Shape(tuple(as_text if each is column else each for each in encoder.fields), (column.id,))
     schema, found = key_schema(probe), set[Any]()
     for key in set(Encoder(probe, encoder.dialect).events(text, changes, avro_long(0), b"").records()[::2]):
         value, rescued = read_avro(schema, key)["key"].values()
@@ -224,11 +223,14 @@ def _sends_key(relation: Relation, numbers: Numbers, shape: Shape, ids: dict[int
     return sent >= set(shape.key) if relation.identity == "f" else bool(shape.key) and sent == set(shape.key)
 
 
-def _event_shape(follower: Follower, oid: int, route: _Route) -> Shape:
+def _event_encoder(follower: Follower, oid: int, route: _Route) -> Encoder:
     shape, ids = follower.table.shape, _root_ids(follower, oid)
     types = {column.id: column.type for column in shape.columns}
-    columns = tuple(
+    fields = tuple(
         Column(ids[number], field.name, types[ids[number]]) if number in ids else Column(-place, field.name, STRING)
         for place, (field, number) in enumerate(zip(route.relation.columns, route.numbers, strict=True), 1)
     )
-    return Shape(columns, shape.key if {column.id for column in columns} >= set(shape.key) else ())
+    # Under column rules, a field that the table does not have is private, or may have been.
+    columns = tuple(field for field in fields if field.id > 0 or not follower.notes.names)
+    key = shape.key if {column.id for column in columns} >= set(shape.key) else ()
+    return Encoder(Shape(columns, key), follower.builder.dialect, fields)

@@ -23,6 +23,7 @@ class Selection:
     published: frozenset[int] = frozenset()  # the relations that Walbrook itself added
     left_paths: tuple[str, ...] = ()  # lake tables that nothing feeds now
     left_topics: tuple[str, ...] = ()  # for `drop`
+    excluded: tuple[str, ...] = ()  # these win over every rule
 
     @classmethod
     def stored_in(cls, state: ControlState) -> Selection:
@@ -34,8 +35,10 @@ class Selection:
         return replace(self, left_paths=paths, left_topics=topics)
 
     def verdict(self, table: Name) -> bool | None:
-        matching = (follow for text, follow in reversed(self.rules) if _parse(text).matches(table.schema, table.name))
-        return next(matching, None)
+        if matching(self.excluded, [table]):
+            return False
+        verdicts = (follow for text, follow in reversed(self.rules) if _parse(text).matches(table.schema, table.name))
+        return next(verdicts, None)
 
     def with_rules(self, patterns: Collection[str], follow: bool) -> Selection:
         kept = (rule for rule in self.rules if rule[0] not in patterns)

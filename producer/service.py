@@ -12,19 +12,24 @@ from typing import Any
 import numpy as np
 
 from producer.diagnosis import diagnose, is_stall, is_undecodable
+from producer.hiding import column_rules
+from producer.notes import Notes
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
-from producer.progress import applied_lsn, problem_of, state_of
 from producer.registry import Registry
+from producer.reporting import table_status
 from producer.setup import Setup
 from producer.stream import Command, Desk, Stream
 from schemas.control import Table
 from schemas.control_state import ControlState
 from schemas.errors import UnreachableError, UsageError
-from schemas.lsn import Lsn, format_lsn
+from schemas.kafka import Cluster
+from schemas.logs import pipeline_name
+from schemas.lsn import Lsn
+from schemas.names import display_name
 from schemas.problems import Backoff, Code, ErrorClass, Problem, problem_in
 from schemas.settings import Settings
-from schemas.status import CopyStatus, PipelineStatus, ProblemStatus, TableStatus
+from schemas.status import TableStatus
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +38,12 @@ _LONGEST_PATIENCE = 3600
 
 
 class Producer:
-    def __init__(self, settings: Settings, kafka: str) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, kafka: Cluster, *, is_paused: bool, gives_up: bool) -> None:
+        """With `gives_up`, a start with bad settings ends at once, rather than wait for the remedy."""
+        self.settings = settings
         self._kafka = kafka
-        self._desk = Desk()
+        self._gives_up = gives_up
+        self._desk = Desk(is_paused=is_paused)
         self._stream: Stream | None = None
         self._thread = threading.Thread(target=self._run, name="producer", daemon=True)
         self.problem: Problem | None = None
@@ -53,6 +60,7 @@ class Producer:
         self._thread.join(60)
 
     def _run(self) -> None:
+        pipeline_name.set(self.settings.name)
         try:
             self._keep_streaming()
         except StoppingError:
@@ -63,9 +71,9 @@ class Producer:
         self.ended.set_result(None)
 
     def _keep_streaming(self) -> None:
-        backoff, patience, skips_wal = Backoff(), self._settings.stall_timeout, False
+        backoff, patience, skips_wal = Backoff(), self.settings.stall_timeout, False
         while not self._desk.stop.wait(backoff.seconds_left):
-            stream, settings = None, self._settings.model_copy(update={"stall_timeout": patience})
+            stream, settings = None, self.settings.model_copy(update={"stall_timeout": patience})
             try:
                 with ExitStack() as stack:
                     setup = Setup(settings, self._kafka, self._desk.stop, self._note_wait, skips_wal=skips_wal)
@@ -80,7 +88,7 @@ class Producer:
                 problem = self._unless_final(error)
                 if stream and stream.has_advanced:
                     backoff.reset()
-                    patience = self._settings.stall_timeout
+                    patience = self.settings.stall_timeout
                 elif is_stall(error):
                     patience = min(2 * patience, _LONGEST_PATIENCE)
                 skips_wal |= is_undecodable(error)
@@ -90,15 +98,15 @@ class Producer:
                 log.warning("%s Trying again in %.1f s.", problem, backoff.seconds_left, exc_info=trace)
 
     def _unless_final(self, error: Exception) -> Problem:
-        """A start with bad settings fails at once. A pipeline that has run waits for the remedy."""
         problem = diagnose(error)
-        is_bad_start = not self.started.is_set() and problem.code.error_class is ErrorClass.CONFIGURATION
+        is_starting = self._gives_up and not self.started.is_set()
+        is_bad_start = is_starting and problem.code.error_class is ErrorClass.CONFIGURATION
         if problem.code in _FINAL or is_bad_start:
             raise error if isinstance(error, UsageError) and not problem_in(error) else problem.error()
         return problem
 
     def _note_wait(self, transaction: str) -> None:
-        waiting = f"Making the slot {self._settings.slot_name} waits for {transaction} to end."
+        waiting = f"Making the slot {self.settings.slot_name} waits for {transaction} to end."
         if waiting != self.waiting:
             log.info("%s", waiting)
         self.waiting = waiting
@@ -106,7 +114,7 @@ class Producer:
     @contextmanager
     def pin(self, tables: Collection[int]) -> Iterator[Future[Pinned]]:
         """The snapshot stays open, and the versions stay readable, until the block ends."""
-        with closing(connect(self._settings.dsn, self._settings.stall_timeout)) as connection:
+        with closing(connect(self.settings.dsn, self.settings.stall_timeout)) as connection:
             request = PinRequest(connection, frozenset(tables))
             self._desk.history_readers.add(request.outcome)
             self._desk.pin_requests.put(request)
@@ -152,6 +160,34 @@ class Producer:
 
         self._command(action, seconds)
 
+    def set_pipeline_paused(self, is_paused: bool) -> None:
+        self._desk.is_paused = is_paused
+        self._submit(lambda _: None)  # for a cut
+
+    def retry(self, patterns: Sequence[str], seconds: float) -> None:
+        def action(registry: Registry) -> None:
+            registry.look_again()
+            for follower in registry.named(patterns):
+                follower.retry_now()
+
+        self._command(action, seconds)
+
+    def move(self, patterns: Sequence[str], heir: Producer, seconds: float) -> None:
+        """The heir takes the tables first, so that no crash leaves one in neither pipeline."""
+
+        def look(registry: Registry) -> list[tuple[Table, Notes]]:
+            return [(follower.table, follower.notes) for follower in registry.named(patterns)]
+
+        ours, theirs = self.control.pipeline, heir.control.pipeline
+        assert ours and theirs
+        if (ours.system_identifier, ours.database) != (theirs.system_identifier, theirs.database):
+            raise UsageError(f"The pipeline {theirs.name} follows another database: choose one of {ours.database}.")
+        if any(column_rules(self.settings)) and column_rules(self.settings) != column_rules(heir.settings):
+            raise UsageError(f"{theirs.name} might send private columns: give it the column lists of {ours.name}.")
+        tables = self._command(look, seconds)
+        heir._command(lambda registry: registry.adopt(tables, ours.owner), seconds)
+        self.remove([display_name(table.schema, table.name) for table, _ in tables], seconds)
+
     def find(self, patterns: Sequence[str]) -> Future[tuple[Any, int]]:
         """The OIDs of the tables that match, or of all, after a new look at the catalog."""
 
@@ -185,56 +221,18 @@ class Producer:
 
     def statuses(self, oids: Collection[int]) -> dict[int, TableStatus]:
         control = self.control
-        return {oid: self._table_status(control.tables[oid], control) for oid in oids if oid in control.tables}
+        return {oid: table_status(self.settings, control.tables[oid], control) for oid in oids if oid in control.tables}
 
     @property
     def control(self) -> ControlState:
         assert self._stream is not None
         return self._stream.mirror.state
 
-    def status(self, outside: Problem | None = None) -> PipelineStatus:
-        """`outside` is a problem of another process, which may be the cause of the producer's."""
-        stream, control, problem = self._stream, self.control, outside or self.problem
-        assert stream is not None
-        oldest = next((at for _, at in stream.unacked.copy()), None)
-        tables = sorted(control.tables.values(), key=lambda table: (table.schema, table.name))
-        return PipelineStatus(
-            name=self._settings.name,
-            kafka=self._kafka,
-            slot=self._settings.slot_name,
-            cut_lsn=format_lsn(control.cut.lsn) if control.cut else None,
-            batch_lsn=format_lsn(control.batch.lsn) if control.batch else None,
-            confirmed_lsn=format_lsn(stream.confirmed),
-            lag_seconds=round(time.time() - oldest, 3) if oldest else 0,
-            waiting=self.waiting,
-            error=str(problem) if problem else None,
-            problem=ProblemStatus.of(problem),
-            tables=[self._table_status(table, control) for table in tables],
-        )
-
-    def _table_status(self, table: Table, control: ControlState) -> TableStatus:
-        ack, position, lsn = control.acks.get(table.oid), control.positions[table.oid], applied_lsn(table, control)
-        is_current = ack is not None and ack.generation == table.generation
-        copies, problem = table.live_copies.values(), problem_of(table, control)
-        rows, expected = sum(copy.rows for copy in copies), sum(copy.expected_rows for copy in copies)
-        return TableStatus(
-            schema=table.schema,
-            table=table.name,
-            state=state_of(table, control),
-            path=ack.path if ack and is_current else f"{self._settings.lake or '<lake>'}/{table.path}",
-            topic=table.topic,
-            applied_lsn=None if lsn is None else format_lsn(lsn),
-            version=ack.version if ack else None,
-            rows=ack.rows if ack else None,
-            queued_events=position.events - (ack.events if ack and is_current else table.start.events),
-            rescued_values=position.rescued - table.start.rescued,
-            copies=table.copies,
-            copy_reason=table.reason,
-            copying=CopyStatus(rows=rows, expected_rows=expected) if copies else None,
-            waiting=table.waiting,
-            error=str(problem) if problem and problem.is_stopping else None,
-            problem=ProblemStatus.of(problem),
-        )
+    @property
+    def positions(self) -> tuple[Lsn, Lsn]:
+        """How far the stream has been received, and the slot confirmed."""
+        assert self._stream is not None
+        return self._stream.received, self._stream.confirmed
 
 
 def _shows_cut(number: int) -> Callable[[ControlState], bool]:

@@ -15,12 +15,12 @@ from producer.history import identify_server, replays_alike, sign_of_restore
 from producer.postgres import Connection, connect, one_row
 from producer.sink import ControlWriter
 from producer.slots import Slot, allow_failover, create_slot, idle_slot
-from producer.topics import CONTROL_CONFIG, COPY_CONFIG, Topics
+from producer.topics import COMPACTED_CONFIG, COPY_CONFIG, Topics
 from producer.vetting import statement
 from schemas.control import Cut, Epoch, Pipeline
 from schemas.control_state import ControlState
 from schemas.errors import WalbrookError
-from schemas.kafka import ControlReader, list_topics
+from schemas.kafka import Cluster, ControlReader, list_topics
 from schemas.lsn import Lsn, format_lsn, parse_lsn
 from schemas.names import control_topic, copy_topic
 from schemas.problems import Code, Problem
@@ -30,7 +30,7 @@ from schemas.settings import Settings
 _REMEMBERED_EPOCHS = 1000
 
 
-def stored_state(kafka: str, name: str) -> ControlState:
+def stored_state(kafka: Cluster, name: str) -> ControlState:
     if control_topic(name) not in list_topics(kafka):
         return ControlState()
     with closing(ControlReader(kafka, name)) as reader:
@@ -59,6 +59,12 @@ def identify(settings: Settings, replication: Connection, stored: Pipeline | Non
     return stored
 
 
+def require_same_source(settings: Settings, state: ControlState) -> None:
+    if state.pipeline:
+        with closing(connect(settings.dsn, replication=True)) as replication:
+            identify(settings, replication, state.pipeline)
+
+
 @dataclass(frozen=True)
 class Start:
     pipeline: Pipeline
@@ -71,7 +77,13 @@ class Start:
 
 class Setup:
     def __init__(
-        self, settings: Settings, kafka: str, stop: threading.Event, on_wait: Callable[[str], None], *, skips_wal: bool
+        self,
+        settings: Settings,
+        kafka: Cluster,
+        stop: threading.Event,
+        on_wait: Callable[[str], None],
+        *,
+        skips_wal: bool,
     ) -> None:
         self._settings = settings
         self._kafka = kafka
@@ -95,7 +107,7 @@ class Setup:
             settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             own_topics = control_topic(settings.name), copy_topic(settings.name)
             undo.callback(_remove_topics, topics, set(own_topics) - list_topics(self._kafka))
-            topics.ensure(own_topics[:1], 1, CONTROL_CONFIG)
+            topics.ensure(own_topics[:1], 1, COMPACTED_CONFIG)
             topics.ensure(own_topics[1:], 1, COPY_CONFIG)
             writer = ControlWriter(self._kafka, settings.name)
             state = stored_state(self._kafka, settings.name)

@@ -21,10 +21,16 @@ def _keeps_values_apart(source: ColumnType, target: ColumnType) -> bool:
 
 class ShapeBuilder:
     def __init__(
-        self, table: SourceTable, types: Mapping[int, PgType], key: Collection[str], overrides: Mapping[str, str]
+        self,
+        table: SourceTable,
+        types: Mapping[int, PgType],
+        key: Collection[str],
+        overrides: Mapping[str, str],
+        hidden: Collection[int] = (),
     ) -> None:
         self._root = table.root
         self._key = key
+        self._hidden = hidden
         self._overrides = overrides
         self._mapped = {column.number: map_type(column, types) for column in table.root.columns}
         converted, always_rescued = set(), set()
@@ -43,7 +49,7 @@ class ShapeBuilder:
 
     def build(self, widened: Collection[int], fills: Mapping[int, Fill | None]) -> Shape:
         columns = []
-        for attribute in self._root.columns:
+        for attribute in (each for each in self._root.columns if each.number not in self._hidden):
             kind, overridden = self._mapped[attribute.number].type, attribute.name in self._overrides
             if overridden:
                 kind = ColumnType.parse(self._overrides[attribute.name])

@@ -13,11 +13,14 @@ from producer.postgres import StoppingError
 from schemas.control import Cut
 from schemas.control_state import dump_record, record_checksum
 from schemas.events import MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, write_avro
-from schemas.kafka import REQUEST_SECONDS, client_config
+from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
 from schemas.names import control_topic
 
 ANY_PARTITION = -1
 _SAMPLED_VALUES, _SAMPLE_BYTES = 16, 64 << 10
+_COMPRESSING = {"compression.type": "lz4", "queue.buffering.max.kbytes": 32 << 10}
+# These bytes come faster than a broker takes them, and librdkafka spins while over five batches wait for it.
+_PLAIN = {"compression.type": "none", "queue.buffering.max.kbytes": 3 << 10}
 
 
 def into_pieces(value: bytes) -> list[bytes]:
@@ -41,16 +44,16 @@ def _shrinks(values: Sequence[bytes]) -> bool:
 class Sink:
     """Sending blocks while Kafka is behind, which is what slows the readers down."""
 
-    def __init__(self, address: str, patience: float, stop: threading.Event, *, for_copies: bool = False) -> None:
+    def __init__(self, kafka: Cluster, patience: float, stop: threading.Event, *, for_copies: bool = False) -> None:
         self._stop = stop
         self._failure: KafkaError | None = None
-        self._config = client_config(address) | {
+        self._kafka = kafka
+        self._tuning = {
             "enable.idempotence": True,
             "partitioner": "murmur2",
             "linger.ms": 20,
             "batch.num.messages": 20_000,
             "queue.buffering.max.messages": 100_000,
-            "queue.buffering.max.kbytes": 32 << 10,
             "message.timeout.ms": int(1000 * patience),
             "delivery.report.only.error": not for_copies,
             "on_delivery": self._note_failure,
@@ -62,7 +65,9 @@ class Sink:
 
     def _client(self, *, compresses: bool) -> Producer:
         if compresses not in self._clients:
-            self._clients[compresses] = Producer(self._config | {"compression.type": "lz4" if compresses else "none"})
+            self._clients[compresses] = Producer(
+                client_config(self._kafka, self._tuning | (_COMPRESSING if compresses else _PLAIN))
+            )
         return self._clients[compresses]
 
     def send_all(self, topic: str, keys: Iterable[bytes], values: Sequence[bytes]) -> None:
@@ -80,7 +85,7 @@ class Sink:
         self,
         topic: str,
         key: bytes,
-        value: bytes,
+        value: bytes | None,
         partition: int = ANY_PARTITION,
         delivered: Callable[[int], None] | None = None,
     ) -> None:
@@ -96,7 +101,7 @@ class Sink:
                 self._client_of.setdefault(topic, self._usual).produce(topic, value, key, partition, on_delivery=report)
                 return
             except BufferError:
-                self.poll(0.01)
+                self.poll(0.002)
 
     def poll(self, seconds: float = 0) -> None:
         for client in self._clients.values():
@@ -125,17 +130,15 @@ class Sink:
 class ControlWriter:
     """Making one fences any earlier producer of the pipeline, whose next cut then fails."""
 
-    def __init__(self, address: str, pipeline: str) -> None:
+    def __init__(self, kafka: Cluster, pipeline: str) -> None:
         self._topic = control_topic(pipeline)
         self._written: Mapping[str, Any] = {}
         self._checksums: dict[str, int] = {}
         self.end_offset = 0
-        self._producer = Producer(
-            client_config(address)
-            # The record of a wide table is large, but the broker judges it compressed.
-            | {"message.max.bytes": 64 << 20, "batch.size": MAX_MESSAGE_BYTES}
-            | {"transactional.id": self._topic, "linger.ms": 1, "compression.type": "lz4", "retry.backoff.ms": 10}
-        )
+        tuning = {"transactional.id": self._topic, "linger.ms": 1, "compression.type": "lz4", "retry.backoff.ms": 10}
+        # The record of a wide table is large, but the broker judges it compressed.
+        tuning |= {"message.max.bytes": 64 << 20, "batch.size": MAX_MESSAGE_BYTES}
+        self._producer = Producer(client_config(kafka, tuning))
         self._producer.init_transactions(REQUEST_SECONDS)
         self._producer.list_topics(self._topic, REQUEST_SECONDS)
 
@@ -143,7 +146,7 @@ class ControlWriter:
         """Notes which records the topic holds already, so that those that go away are deleted."""
         self._written = dict.fromkeys(keys)
 
-    def commit(self, records: Mapping[str, Any], cut: Cut) -> None:
+    def commit(self, records: Mapping[str, Any], cut: Cut | None) -> None:
         """Makes the topic hold exactly these records of the producer's, by writing what differs."""
         self._producer.begin_transaction()
         for key in self._written.keys() - records.keys():
@@ -155,8 +158,8 @@ class ControlWriter:
                 stored = dump_record(record)
                 self._checksums[key] = record_checksum(key, stored)
                 self._producer.produce(self._topic, stored, key.encode(), 0)
-        stored = dump_record(replace(cut, checksum=sum(self._checksums.values())))
-        self._producer.produce(self._topic, stored, b"cut", 0, on_delivery=self._note_offset)
+        sealed = dump_record(replace(cut, checksum=sum(self._checksums.values()))) if cut else None
+        self._producer.produce(self._topic, sealed, b"cut", 0, on_delivery=self._note_offset)
         self._producer.commit_transaction(REQUEST_SECONDS)
         self._written = records
 

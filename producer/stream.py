@@ -8,21 +8,21 @@ cut, and whatever an old one sent after it lies outside its epoch.
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from producer.copy_rounds import CopyRounds
+from producer.layouts import Layouts
 from producer.mirror import Mirror
 from producer.pgoutput import XID, Messages, Scanner
 from producer.pins import PinRequest, Pins
 from producer.postgres import connect
-from producer.progress import confirmable_lsn, flowing_lsn
+from producer.progress import confirmable_lsn
 from producer.publishing import Publisher
 from producer.registry import Registry
 from producer.replication import ReplicationStream
@@ -33,6 +33,7 @@ from producer.slots import find_slot
 from producer.topics import Topics, has_shrunk, topic_changed
 from schemas.control import Cut
 from schemas.errors import UsageError
+from schemas.kafka import Cluster
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import control_topic, copy_topic
@@ -59,16 +60,17 @@ class Desk:
     pin_requests: queue.Queue[PinRequest] = field(default_factory=queue.Queue)
     history_readers: set[object] = field(default_factory=set)
     stop: threading.Event = field(default_factory=threading.Event)
+    is_paused: bool = False
     has_slot: threading.Event = field(default_factory=threading.Event)
 
 
 class Stream:
     """One epoch of the producer. Any error ends it; the next one starts from what is stored."""
 
-    def __init__(self, settings: Settings, kafka: str, setup: Setup, desk: Desk, stack: ExitStack) -> None:
+    def __init__(self, settings: Settings, kafka: Cluster, setup: Setup, desk: Desk, stack: ExitStack) -> None:
         self._settings = settings
         self._desk = desk
-        self._topics = Topics(kafka)
+        self._topics = Topics(kafka, settings.replication_factor)
         connection = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
         start = setup.prepare(self._topics, connection)
         desk.has_slot.set()
@@ -77,15 +79,15 @@ class Stream:
         self.mirror = stack.enter_context(closing(Mirror(kafka, settings.name)))
         self._registry = Registry(settings, connection, self._topics, start.state, start.cut, desk.stop)
         self._sink = stack.enter_context(closing(Sink(kafka, settings.stall_timeout, desk.stop)))
-        self._router = Router(self._registry, self._sink, self._topics, self._pipeline.epochs[-1].number)
-        self._router.layouts |= start.state.layouts
+        self._layouts = Layouts(settings, start.state.layouts)
+        self._router = Router(self._registry, self._sink, self._topics, self._layouts, self._pipeline.epochs[-1].number)
         self._publisher = stack.enter_context(closing(Publisher(settings)))
         self._copies = stack.enter_context(closing(CopyRounds(settings, kafka, self._topics, self.mirror.ack_of)))
         self._pins = stack.enter_context(closing(Pins(desk.pin_requests, self._registry)))
         self._uncut_bytes = 0
         self._cut_at = self._audited_at = time.monotonic()
         self._urgent_until: Lsn = 0
-        self.unacked: deque[tuple[Lsn, float]] = deque(maxlen=100_000)  # cuts, with the time of their oldest commit
+        self.received = start.cut.lsn
 
         self._registry.refresh(np.empty(0, np.int64))
         self._registry.mend_gaps(start.gap)
@@ -112,6 +114,7 @@ class Stream:
         while not self._desk.stop.is_set():
             messages = self._replication.read(turn_at)
             self._uncut_bytes += len(messages.text)
+            self.received = max(self.received, messages.position or 0)
             is_time = time.monotonic() >= turn_at
             if is_time:
                 turn_at = time.monotonic() + interval
@@ -131,7 +134,7 @@ class Stream:
 
     def _has_news(self, messages: Messages) -> bool:
         registry = self._registry
-        if len(messages.rows) or self._router.oldest_commit or not self._desk.commands.empty():
+        if len(messages.rows) or self._router.has_uncut_changes or not self._desk.commands.empty():
             return True
         if self._pins.is_cut_due(self.mirror.state) or registry.cut.keeps_history != bool(self._desk.history_readers):
             return True
@@ -185,6 +188,8 @@ class Stream:
         for oid, follower in followers.items():
             if ack := self.mirror.ack_of(oid):
                 follower.take_ack(ack)
+            if follower.table.pipeline_paused != self._desk.is_paused:
+                follower.table = replace(follower.table, pipeline_paused=self._desk.is_paused)
             follower.settle(lsn)
             follower.note_problems(self._publisher.problems)
         self._copies.start_waiting(followers.values())
@@ -198,13 +203,11 @@ class Stream:
             follower.seal(lsn, ends)
 
         cut = Cut(registry.next_cut, lsn, self._router.last_commit, keeps_history=bool(self._desk.history_readers))
-        layouts = {f"layout/{header}": layout for header, layout in self._router.layouts.items()}
+        layouts = {f"layout/{header}": layout for header, layout in self._layouts.known.items()}
         pins = self._pins.records(cut, self.mirror.state)
         self._writer.commit({"pipeline": self._pipeline, **registry.records(), **layouts, **pins}, cut)
         registry.cut = cut
-        if offsets and self._router.oldest_commit:
-            self.unacked.append((lsn, self._router.oldest_commit))
-        self._router.oldest_commit = None
+        self._router.has_uncut_changes = False
 
     def _audit(self) -> None:
         """Without events to send, nothing else would notice a change to a topic."""
@@ -218,11 +221,7 @@ class Stream:
         self._audited_at = time.monotonic()
 
     def _confirm(self) -> None:
-        control = self.mirror.state
-        applied = min(flowing_lsn(control), control.batch.lsn) if control.batch else 0
-        while self.unacked and self.unacked[0][0] <= applied:
-            self.unacked.popleft()
-        lsn = confirmable_lsn(control, self._settings.max_held_wal)
+        lsn = confirmable_lsn(self.mirror.state, self._settings.max_held_wal)
         # The mirror may still show cuts that Kafka has since lost.
         if self.confirmed < lsn <= self._registry.cut.lsn:
             self._replication.confirm(lsn)

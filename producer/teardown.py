@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from producer.catalog import Catalog
-from producer.postgres import connect
+from producer.postgres import barrier, connect
 from producer.selection import Selection
-from producer.setup import identify, stored_state
+from producer.setup import require_same_source, stored_state
+from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
 from producer.topics import Topics
 from producer.vetting import statement
 from schemas.control_state import ControlState
-from schemas.kafka import list_topics
-from schemas.names import control_topic, copy_topic
+from schemas.errors import UsageError
+from schemas.kafka import Cluster, list_topics
+from schemas.lsn import Lsn, format_lsn
+from schemas.names import connectors_topic, control_topic, copy_topic, leader_topic
 from schemas.settings import Settings
 
 
@@ -24,20 +27,62 @@ class Removal:
     carry_out: Callable[[], None]
 
 
-def plan_removals(settings: Settings, kafka: str | None) -> list[Removal]:
+def plan_removals(settings: Settings, kafka: Cluster | None) -> list[Removal]:
     """Without `kafka`, only what is in PostgreSQL."""
     state = stored_state(kafka, settings.name) if kafka else ControlState()
-    if state.pipeline:
-        settings = settings.model_copy(update={"slot": state.pipeline.slot, "publication": state.pipeline.publication})
-        with closing(connect(settings.dsn, replication=True)) as replication:
-            identify(settings, replication, state.pipeline)
-    removals = _in_source(settings, state)
+    removals = _in_source(_as_stored(settings, state), state)
     # By record, never by prefix: another program's topics may start with the same name.
     made = {control_topic(settings.name), copy_topic(settings.name), *(table.topic for table in state.tables.values())}
+    made |= {connectors_topic(settings.name), leader_topic(settings.name)}
     made.update(Selection.stored_in(state).left_topics)
     if kafka and (own := sorted(made & list_topics(kafka))):
         removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
     return removals
+
+
+def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
+    """Frees the slot and forgets the position, so that a later start copies every table. The topics stay.
+
+    `for_good` also undoes the publishing, and forgets the choice of tables.
+    """
+    state = stored_state(kafka, settings.name)
+    if state.pipeline:
+        settings = _as_stored(settings, state)
+        _drop_slot(settings)
+    elif not state.private:
+        return  # it never ran, so a slot of its name is not its own
+    selection = reduce(Selection.after_leaving, state.tables.values(), Selection.stored_in(state))
+    if for_good:
+        for removal in _publishing_removals(settings, state) if selection.rules else ():
+            removal.carry_out()
+        selection = Selection(left_topics=selection.left_topics)
+    writer = ControlWriter(kafka, settings.name)
+    writer.assume(state.checksums)
+    layouts = {f"layout/{header}": layout for header, layout in state.layouts.items()}
+    writer.commit({"selection": replace(selection, left_paths=()), **layouts}, None)
+
+
+def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
+    """Moves the slot forward. The next start finds it past the last cut, and so copies every table."""
+    state = stored_state(kafka, settings.name)
+    if state.cut is None:
+        raise UsageError("The pipeline has no position yet: let it run first.")
+    if lsn < state.cut.lsn:
+        raise UsageError(f"The pipeline is at {state.cut.lsn}, and cannot go back: reset it to copy everything again.")
+    settings = _as_stored(settings, state)
+    with closing(connect(settings.dsn)) as connection:
+        if lsn > barrier(connection):
+            raise UsageError(f"The source has not reached {lsn}: give an earlier position.")
+        if lsn > state.cut.lsn and idle_slot(connection, settings.slot_name):
+            connection.execute("select pg_replication_slot_advance(%s, %s)", [settings.slot_name, format_lsn(lsn)])
+
+
+def _as_stored(settings: Settings, state: ControlState) -> Settings:
+    """Raises an error if the source is not the pipeline's."""
+    if state.pipeline:
+        settings = settings.model_copy(update={"slot": state.pipeline.slot, "publication": state.pipeline.publication})
+    require_same_source(settings, state)
+    return settings
 
 
 def _in_source(settings: Settings, state: ControlState) -> list[Removal]:
@@ -46,6 +91,12 @@ def _in_source(settings: Settings, state: ControlState) -> list[Removal]:
         slot = find_slot(connection, settings.slot_name)
         if slot and (slot.plugin, slot.database) == ("pgoutput", connection.info.dbname):
             removals.append(Removal(f"the replication slot {settings.slot_name}", partial(_drop_slot, settings)))
+    return removals + _publishing_removals(settings, state)
+
+
+def _publishing_removals(settings: Settings, state: ControlState) -> list[Removal]:
+    removals = []
+    with closing(connect(settings.dsn)) as connection:
         listing = Catalog(connection, settings.publication_name).listing()
     publication = listing.publication
     if publication and publication.is_ours:

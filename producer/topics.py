@@ -5,17 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
 from schemas.errors import WalbrookError
-from schemas.kafka import REQUEST_SECONDS, client_config
+from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
-CONTROL_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(4 << 20), "min.cleanable.dirty.ratio": "0.3"}
+COMPACTED_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(4 << 20), "min.cleanable.dirty.ratio": "0.3"}
 # Compaction would drop events that a cut has counted. Small segments let trimming free the disk.
 _DATA_CONFIG = {"cleanup.policy": "delete", "segment.bytes": str(128 << 20)}
 COPY_CONFIG = _DATA_CONFIG | {"retention.bytes": "-1"}
+_MOST_REPLICAS = 3
 
 
 def table_config(settings: Settings) -> dict[str, str]:
@@ -36,18 +37,29 @@ def topic_changed(topic: str) -> WalbrookError:
 
 
 class Topics:
-    def __init__(self, address: str) -> None:
-        self._admin = AdminClient(client_config(address))
+    def __init__(self, kafka: Cluster, replicas: int | None = None) -> None:
+        self._admin = AdminClient(client_config(kafka))
+        self._replicas = replicas
         self._partitions: dict[str, int] = {}
 
-    def ensure(self, names: Collection[str], partitions: int, config: Mapping[str, str]) -> None:
+    def ensure(
+        self, names: Collection[str], partitions: int, config: Mapping[str, str], seconds: float = REQUEST_SECONDS
+    ) -> None:
         """Makes those that do not exist, and returns once each has a leader."""
         if not names:
             return
-        existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics
-        if new := [NewTopic(name, partitions, config=dict(config)) for name in names if name not in existing]:
+        cluster = self._admin.list_topics(timeout=seconds)
+        self._require_policy(cluster.topics.keys() & names, config["cleanup.policy"])
+        replicas = self._replicas or min(len(cluster.brokers), _MOST_REPLICAS)
+        # The slot lets go of what Kafka has taken, so a second broker must have it.
+        config = dict(config) | ({"min.insync.replicas": "2"} if replicas >= _MOST_REPLICAS else {})
+        if new := [NewTopic(name, partitions, replicas, config=config) for name in names if name not in cluster.topics]:
             for made in self._admin.create_topics(new, request_timeout=REQUEST_SECONDS).values():
-                made.result()
+                try:
+                    made.result()
+                except KafkaException as error:
+                    if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:  # another worker was quicker
+                        raise
         deadline = time.monotonic() + REQUEST_SECONDS
         while True:
             existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics
@@ -62,6 +74,32 @@ class Topics:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.05)
+
+    def _require_policy(self, names: Collection[str], policy: str) -> None:
+        """Deletion would lose the state, and compaction the events."""
+        for name, config in self.configs(names).items():
+            if config["cleanup.policy"] != policy:
+                cause = f"The topic {name} has cleanup.policy={config['cleanup.policy']}"
+                raise Problem(Code.KAFKA_REFUSES, cause, f"set it to {policy}.").error()
+
+    def configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
+        if not names:
+            return {}
+        wanted = [ConfigResource(ResourceType.TOPIC, name) for name in names]
+        answers = self._admin.describe_configs(wanted, request_timeout=REQUEST_SECONDS)
+        return {
+            topic.name: {name: entry.value for name, entry in answer.result().items()}
+            for topic, answer in answers.items()
+        }
+
+    def with_messages(self, prefix: str) -> list[str]:
+        existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics
+        found = {name: len(topic.partitions) for name, topic in existing.items() if name.startswith(prefix)}
+        self._partitions |= found
+        return sorted(name for name, ends in self.end_offsets(found).items() if any(ends))
+
+    def cluster_id(self) -> str:
+        return str(self._admin.list_topics(timeout=REQUEST_SECONDS).cluster_id)
 
     def partitions(self, topic: str) -> int:
         return self._partitions[topic]

@@ -59,6 +59,15 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Arrival:
+    """Some events of a table, up to a cut. Times are the first one's, in seconds since 1970."""
+
+    cut: int
+    committed_at: float
+    sent_at: float
+
+
+@dataclass(frozen=True)
 class Position:
     """A table's share of the newest cut that changed it."""
 
@@ -70,6 +79,8 @@ class Position:
     largest_row: int = 0  # of the generation so far, in bytes of Avro
     held: bool = True  # the events so far do not add up to a state of the source table: wait for a later cut
     layouts: dict[str, int] = field(default_factory=dict)  # the newest cut with each, by header
+    size: int = 0  # of the events, in bytes of Avro
+    backlog: tuple[Arrival, ...] = ()  # what the lake had not acked then, the oldest first
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,12 @@ class Table:
     paused: bool = False
     problem: Problem | None = None
     waiting: str | None = None  # a delay that ends by itself
+    pipeline_paused: bool = False
+    heir_of: str | None = None  # the pipeline that it moved from, whose lake table it may replace
+
+    @property
+    def is_paused(self) -> bool:
+        return self.paused or self.pipeline_paused
 
 
 @dataclass(frozen=True)
@@ -167,6 +184,7 @@ class Ack:
     problem: Problem | None = None
     broken_generation: int | None = None  # asks the producer to replace this generation
     broken_because: str | None = None
+    size: int = 0  # of the events
 
 
 @dataclass(frozen=True)

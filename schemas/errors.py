@@ -16,13 +16,21 @@ class UsageError(WalbrookError):
     exit_status = 2
 
 
+class NotFoundError(UsageError):
+    pass
+
+
+class ConflictError(UsageError):
+    pass
+
+
 class UnreachableError(WalbrookError):
     """A service does not answer."""
 
     exit_status = 3
 
 
-def did_you_mean(typed: str, choices: Iterable[str], otherwise: str) -> str:
+def did_you_mean(typed: str, choices: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:
     spellings = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(typed.lower(), spellings, n=1)
+    near = difflib.get_close_matches(typed.lower(), spellings, n=1, cutoff=cutoff)
     return f"did you mean {spellings[near[0]]}?" if near else otherwise

@@ -16,7 +16,8 @@ type AvroSchema = dict[str, Any]
 
 NAMESPACE = "walbrook.v1"
 OPERATIONS = ("insert", "update", "delete", "truncate")
-HEADER_BYTES = 10
+# By a message's first byte: Avro's single-object encoding, or a Schema Registry's framing.
+HEADER_BYTES = {0xC3: 10, 0: 5}
 # Below the 1 MB that a broker takes by default, with room for the key and for data that does not compress.
 MAX_MESSAGE_BYTES = 900_000
 MAX_ROW_BYTES = 256 << 20
@@ -111,11 +112,17 @@ class Layout:
     shape: Shape
     key_schema: AvroSchema
     value_schema: AvroSchema
+    key_header: str = ""
 
     @classmethod
     def of(cls, shape: Shape) -> Layout:
         schema = event_schema(shape)
         return cls(header_of(schema).hex(), shape, key_schema(shape), schema)
+
+
+def split_header(message: bytes) -> tuple[str, memoryview]:
+    size = HEADER_BYTES[message[0]]
+    return message[:size].hex(), memoryview(message)[size:]
 
 
 def write_avro(schema: AvroSchema, record: Any) -> bytes:
@@ -124,5 +131,5 @@ def write_avro(schema: AvroSchema, record: Any) -> bytes:
     return buffer.getvalue()
 
 
-def read_avro(schema: AvroSchema, body: bytes) -> Any:
+def read_avro(schema: AvroSchema, body: bytes | memoryview) -> Any:
     return fastavro.schemaless_reader(io.BytesIO(body), schema, None)

@@ -1,68 +1,98 @@
 """How every part of Walbrook talks to Kafka."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from schemas.control_state import ControlState
-from schemas.errors import WalbrookError
+from schemas.errors import UsageError, WalbrookError
 from schemas.names import control_topic
 from schemas.problems import Code, Problem
+from schemas.references import resolve_all
+from schemas.settings import Settings
 
 REQUEST_SECONDS = 30
 
 
-def client_config(address: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)  # the user's, for every client
+
+    @classmethod
+    def at(cls, address: str, settings: Settings) -> Cluster:
+        return cls(address, resolve_all(settings.kafka_options))
+
+    def __str__(self) -> str:
+        return self.address
+
+
+def client_config(kafka: Cluster, tuning: Mapping[str, Any] | None = None) -> dict[str, Any]:
     return {
-        "bootstrap.servers": address,
+        "bootstrap.servers": kafka.address,
         "client.id": "walbrook",
         "logger": logging.getLogger("librdkafka"),
         "allow.auto.create.topics": False,
         "socket.nagle.disable": True,
         "reconnect.backoff.max.ms": 1000,
+        **(tuning or {}),
+        **kafka.options,
     }
 
 
-def list_topics(address: str, seconds: float = 5) -> set[str]:
+def list_topics(kafka: Cluster, seconds: float = 5) -> set[str]:
+    errors: list[KafkaError] = []
     try:
-        return set(AdminClient(client_config(address)).list_topics(timeout=seconds).topics)
+        admin = AdminClient(client_config(kafka, {"error_cb": errors.append}))
+    except KafkaException as error:
+        raise UsageError(
+            f"Kafka's client refuses its options ({error.args[0].str()}): correct kafka_options."
+        ) from None
+    try:
+        return set(admin.list_topics(timeout=seconds).topics)
     except KafkaException:
-        cause = f"Kafka does not answer at {address}"
-        raise Problem(Code.KAFKA_UNREACHABLE, cause, "start it, or correct --kafka.").error() from None
+        admin.poll(0)
+    for failure in errors:
+        if failure.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL):
+            cause = re.sub(r"^\S+: | \(after .*", "", failure.str())
+            raise Problem(
+                Code.KAFKA_REFUSES, f"Kafka at {kafka} lets nobody in ({cause})", "correct kafka_options."
+            ).error()
+    remedy = "start it, or correct --kafka. For TLS or a login, set kafka_options."
+    raise Problem(Code.KAFKA_UNREACHABLE, f"Kafka does not answer at {kafka}", remedy).error()
 
 
-def new_consumer(address: str, pipeline: str, tuning: Mapping[str, Any] | None = None) -> Consumer:
+def new_consumer(kafka: Cluster, pipeline: str, tuning: Mapping[str, Any] | None = None) -> Consumer:
     """A consumer that joins no group and stores no offsets."""
-    return Consumer(
-        client_config(address)
-        | {
-            "group.id": f"{pipeline}.reader",
-            "enable.auto.commit": False,
-            "auto.offset.reset": "earliest",
-            "enable.partition.eof": True,
-            "isolation.level": "read_committed",
-            "fetch.wait.max.ms": 100,
-            **(tuning or {}),
-        }
-    )
+    usual = {
+        "group.id": f"{pipeline}.reader",
+        "enable.auto.commit": False,
+        "auto.offset.reset": "earliest",
+        "enable.partition.eof": True,
+        "isolation.level": "read_committed",
+        "fetch.wait.max.ms": 100,
+    }
+    return Consumer(client_config(kafka, {**usual, **(tuning or {})}))
 
 
-def not_served(address: str, topic: str) -> WalbrookError:
-    return Problem(Code.KAFKA_UNREACHABLE, f"Kafka at {address} does not serve {topic}", "check the broker.").error()
+def not_served(kafka: Cluster, topic: str) -> WalbrookError:
+    return Problem(Code.KAFKA_UNREACHABLE, f"Kafka at {kafka} does not serve {topic}", "check the broker.").error()
 
 
-class ControlReader:
-    """Follows a pipeline's control topic from its start."""
+class TopicReader:
+    """Follows a compacted topic from its start, and gives each key and value to `fold`."""
 
-    def __init__(self, address: str, pipeline: str) -> None:
-        self.state = ControlState()
-        self._address = address
-        self._consumer = new_consumer(address, pipeline)
-        self._topic = control_topic(pipeline)
-        self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
+    def __init__(self, kafka: Cluster, pipeline: str, topic: str, fold: Callable[[str, bytes | None], None]) -> None:
+        self._kafka = kafka
+        self._topic = topic
+        self._fold = fold
+        self._consumer = new_consumer(kafka, pipeline)
+        self._consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
         self._reached = -1
 
     def poll(self, seconds: float) -> bool:
@@ -75,15 +105,24 @@ class ControlReader:
                 raise KafkaException(error)
             self._reached = message.offset() or 0
         else:
-            self.state.fold((message.key() or b"").decode(), message.value())
+            self._fold((message.key() or b"").decode(), message.value())
         return True
 
-    def catch_up(self) -> ControlState:
+    def read_to_end(self) -> None:
         _, end = self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)
         while self._reached < end:
             if not self.poll(REQUEST_SECONDS):
-                raise not_served(self._address, self._topic)
-        return self.state.frozen()
+                raise not_served(self._kafka, self._topic)
 
     def close(self) -> None:
         self._consumer.close()
+
+
+class ControlReader(TopicReader):
+    def __init__(self, kafka: Cluster, pipeline: str) -> None:
+        self.state = ControlState()
+        super().__init__(kafka, pipeline, control_topic(pipeline), self.state.fold)
+
+    def catch_up(self) -> ControlState:
+        self.read_to_end()
+        return self.state.frozen()

@@ -7,21 +7,36 @@ from dataclasses import dataclass
 
 RESCUED_COLUMN = "_rescued_data"
 PARTITION_COLUMN = "_partition"
+S3_SCHEME = "s3://"
 
 _PART = r'"(?:[^"]|"")+"|[^".,]+'
 _PATTERN = re.compile(rf"(?:({_PART})\.)?({_PART})")
+_REGEX = re.compile(r"/(.+)/")
+
+
+def parse_regex(text: str) -> re.Pattern[str]:
+    """It must match a whole name, in any letter case, as in Debezium's lists."""
+    if not (found := _REGEX.fullmatch(text)):
+        raise ValueError(f"{text!r} is no regular expression; write it between slashes")
+    try:
+        return re.compile(found[1], re.IGNORECASE)
+    except re.PatternError as error:
+        raise ValueError(f"{text} is no regular expression ({error.msg})") from None
 
 
 @dataclass(frozen=True)
 class TablePattern:
-    """`schema.table`, where `*` matches any text, except in double quotes. Letter case counts."""
+    """`schema.table`, where `*` matches any text, except in double quotes. Letter case counts. Or a /regex/."""
 
     text: str
     schema: re.Pattern[str]
     table: re.Pattern[str]
+    whole: re.Pattern[str] | None = None
 
     @classmethod
     def parse(cls, text: str) -> TablePattern:
+        if _REGEX.fullmatch(text):
+            return cls(text, _name_regex("*"), _name_regex("*"), parse_regex(text))
         found = _PATTERN.fullmatch(text)
         if not found:
             raise ValueError(f'{text!r} is no table name; write schema.table or schema.*, with odd names in "quotes"')
@@ -29,9 +44,11 @@ class TablePattern:
 
     @property
     def is_wildcard(self) -> bool:
-        return self.table.pattern.count(_ANY_TEXT) > 0
+        return bool(set("*+") & set(self.text)) if self.whole else _ANY_TEXT in self.table.pattern
 
     def matches(self, schema: str, table: str) -> bool:
+        if self.whole:
+            return bool(self.whole.fullmatch(f"{schema}.{table}"))
         return bool(self.schema.fullmatch(schema) and self.table.fullmatch(table))
 
 
@@ -45,8 +62,8 @@ def _name_regex(part: str) -> re.Pattern[str]:
 
 
 def split_patterns(text: str) -> list[str]:
-    """Splits at the commas outside double quotes."""
-    return [item.strip() for item in re.findall(r'(?:"[^"]*"|[^,])+', text) if item.strip()]
+    """Splits at the commas outside double quotes and /regexes/."""
+    return [item.strip() for item in re.findall(r'\s*/[^/]+/\s*(?=,|$)|(?:"[^"]*"|[^,])+', text) if item.strip()]
 
 
 def display_name(schema: str, table: str) -> str:
@@ -79,8 +96,16 @@ def copy_topic(pipeline: str) -> str:
     return f"{pipeline}.copy"
 
 
-def table_topic(pipeline: str, schema: str, table: str, oid: int, taken: Iterable[str]) -> str:
-    topic = ".".join([pipeline, *(_legal(name, r"[^A-Za-z0-9_-]") for name in (schema, table))])
+def connectors_topic(worker: str) -> str:
+    return f"{worker}.connectors"
+
+
+def leader_topic(worker: str) -> str:
+    return f"{worker}.leader"
+
+
+def table_topic(prefix: str, schema: str, table: str, oid: int, taken: Iterable[str]) -> str:
+    topic = ".".join([prefix, *(_legal(name, r"[^A-Za-z0-9_-]") for name in (schema, table))])
 
     def as_kafka_compares(name: str) -> str:
         return name.replace(".", "_").lower()

@@ -28,6 +28,9 @@ class Code(StrEnum):
     KAFKA_UNREACHABLE = "kafka-unreachable"
     KAFKA_REFUSES = "kafka-refuses"
     TOPIC_CHANGED = "topic-changed"
+    REGISTRY_UNREACHABLE = "registry-unreachable"
+    REGISTRY_REFUSES = "registry-refuses"
+    CONNECTOR_INVALID = "connector-invalid"
     STATE_FULL = "state-full"
     PROCESS_DIED = "process-died"
     UNEXPECTED = "unexpected"
@@ -54,6 +57,8 @@ _CLASSES = {
         Code.OTHER_DATABASE,
         Code.RESTORED_DATABASE,
         Code.KAFKA_REFUSES,
+        Code.REGISTRY_REFUSES,
+        Code.CONNECTOR_INVALID,
         Code.TABLE_UNFIT,
         Code.PUBLISHING_REFUSED,
         Code.COPY_TOO_LARGE,

@@ -1,97 +1,69 @@
 """Every setting, once. Each is a flag, a `WALBROOK_*` variable and a TOML key; they win in that order."""
 
-import ipaddress
 import os
 import re
+import socket
 import tomllib
+from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationError,
-)
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationError
+from pydantic.fields import FieldInfo
 
-from schemas.columns import ColumnType
+from schemas import setting_types as kinds
 from schemas.errors import UsageError, did_you_mean
-from schemas.names import TablePattern, split_patterns
+from schemas.names import S3_SCHEME, TablePattern
+from schemas.references import resolve
 
 ENV_PREFIX = "WALBROOK_"
 DEFAULT_CONFIG = Path("walbrook.toml")
-_NOT_SETTINGS = {"config", "url"}
-
-
-def _loopback_address(address: str) -> str:
-    found = re.fullmatch(r"(localhost|[\d.]+):(\d{1,5})", address)
-    if not found or not 0 < int(found[2]) < 65536:
-        raise ValueError("write HOST:PORT, such as 127.0.0.1:8083")
-    if found[1] != "localhost" and not ipaddress.ip_address(found[1]).is_loopback:
-        raise ValueError("the API has no login, so it listens on loopback only; use 127.0.0.1")
-    return address
-
-
-def _like(pattern: str, remedy: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(remedy)
-        return text
-
-    return AfterValidator(check)
-
-
-def _absolute_lake(lake: str) -> str:
-    if not lake or "://" in lake:
-        raise ValueError("give a folder on a file system")
-    return str(Path(lake).expanduser().resolve())
-
-
-PatternText = Annotated[str, AfterValidator(lambda text: TablePattern.parse(text).text)]
-Patterns = Annotated[
-    tuple[PatternText, ...], BeforeValidator(lambda value: split_patterns(value) if isinstance(value, str) else value)
-]
-TypeText = Annotated[str, AfterValidator(lambda text: str(ColumnType.parse(text)))]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-Name = Annotated[str, _like(r"[a-z][a-z0-9_-]{0,39}", "use up to 40 of a-z, 0-9, _ and -, starting with a letter")]
-SlotName = Annotated[str, _like(r"[a-z0-9_]{1,63}", "use up to 63 of a-z, 0-9 and _")]
-Brokers = Annotated[str, _like(r"[^\s,/]+:\d+(,[^\s,/]+:\d+)*", "write HOST:PORT, or several with commas between")]
+_NOT_SETTINGS = {"config", "url", "pipeline"}
 
 
 class TableSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     first_copy: bool | None = Field(None, alias="copy", description="Overrides `copy` for these tables.")
-    types: dict[str, TypeText] = Field({}, description="Delta types by column name, in place of the type map's.")
+    types: dict[str, kinds.TypeText] = Field({}, description="Delta types by column name, in place of the type map's.")
 
 
-class Settings(BaseModel):
+class PipelineSettings(BaseModel):
+    """What is followed, and how. A connector's config may hold these too."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
 
-    source: SecretStr | None = Field(None, description="The PostgreSQL database, as a libpq URI or key=value string.")
-    lake: Annotated[str, AfterValidator(_absolute_lake)] | None = Field(
-        None, description="The folder that holds the Delta tables."
+    tables: kinds.Patterns = Field(
+        (), description="Tables to follow, such as 'shop.*,crm.people'. Default: those of the publication."
     )
-    tables: Patterns = Field((), description="Tables to follow, such as 'shop.*,crm.people'.")
-    kafka: Brokers | None = Field(None, description="HOST:PORT of your Kafka. Without it, a local node is started.")
-    name: Name = Field("walbrook", description="The pipeline's name, which starts the names of its topics.")
-    state: Folder | None = Field(
-        None, description="The folder for logs and the local Kafka node. Default: one per name, in your user's state."
+    exclude_tables: kinds.Patterns = Field((), description="Tables that are never followed.")
+    include_columns: kinds.Regexes = Field(
+        (), description="Send only keys, and the columns whose schema.table.column matches one of these /regexes/."
     )
-    listen: Annotated[str, AfterValidator(_loopback_address)] = Field(
-        "127.0.0.1:8083", description="The loopback address on which the other commands reach this process."
+    exclude_columns: kinds.Regexes = Field(
+        (), description="Never send the columns whose schema.table.column matches one of these /regexes/."
     )
-    until_caught_up: bool = Field(False, description="Exit once the lake has all that was committed at the start.")
     first_copy: bool = Field(True, alias="copy", description="Copy the rows that a table has when it joins.")
-    publication: str | None = Field(None, min_length=1, description="The publication. Default: the pipeline's name.")
-    slot: SlotName | None = Field(None, description="The replication slot. Default: the pipeline's name.")
+    publication: str | None = Field(
+        None, min_length=1, description="The publication to make or adopt. Default: the pipeline's name."
+    )
+    slot: kinds.SlotName | None = Field(
+        None, description="The slot to make or adopt, which nothing else may read. Default: the pipeline's name."
+    )
+    topic_prefix: kinds.TopicPrefix | None = Field(
+        None, description="Starts the name of each new table topic. Default: the pipeline's name."
+    )
     set_replica_identity: bool = Field(False, description="Run the ALTER TABLE that a table with no usable key needs.")
+    accept_restored: (
+        Annotated[str, kinds.like(r"[0-9A-F]+/[0-9A-F]+", "give the position that the error names")] | None
+    ) = Field(None, description="Go on from a restored database, by copying all again. The error gives the value.")
+
+
+class TuningSettings(PipelineSettings):
+    """A connector takes these from its worker, unless its config has them."""
+
     copy_connections: int = Field(4, ge=1, le=64, description="Connections that read one snapshot side by side.")
     max_copy_rate: Annotated[ByteSize, Field(ge=10**4)] | None = Field(
         None, description="The most that all copies together read in a second, such as 20MB. Default: no limit."
@@ -103,30 +75,107 @@ class Settings(BaseModel):
     max_topic_size: Annotated[ByteSize, Field(ge=10**6)] = Field(
         ByteSize(10 * 10**9), description="Kafka drops the oldest events of a new table topic's partition past this."
     )
-    lake_history: float = Field(1, ge=0.001, le=10**6, description="Hours for which old lake versions stay readable.")
     stall_timeout: float = Field(
-        30, ge=2, le=3600, description="Seconds without an answer after which a connection is given up and made again."
-    )
-    accept_restored: Annotated[str, _like(r"[0-9A-F]+/[0-9A-F]+", "give the position that the error names")] | None = (
-        Field(None, description="Go on from a restored database, by copying all again. The error gives the value.")
+        30,
+        ge=2,
+        le=3600,
+        description="Seconds of silence after which a connection is made anew. It doubles while that does not help.",
     )
     cut_interval: float = Field(0.2, ge=0.01, le=60, description="Seconds between cuts while changes flow.")
     cut_size: ByteSize = Field(ByteSize(32 * 10**6), description="This much from the stream ends a cut sooner.")
     partitions: int = Field(1, ge=1, le=1000, description="Partitions of each new table topic.")
-    apply_threads: int = Field(4, ge=1, le=256, description="Tables that the apply job writes side by side.")
+    replication_factor: int | None = Field(
+        None, ge=1, le=99, description="Replicas of each new topic. Default: three, or as many as there are brokers."
+    )
+
+
+class Settings(TuningSettings):
+    source: SecretStr | None = Field(
+        None, description="The PostgreSQL database, as a libpq URI or key=value string. libpq's variables apply."
+    )
+    lake: kinds.Lake | None = Field(None, description="The folder for the Delta tables, or s3://BUCKET/PREFIX.")
+    name: kinds.Name = Field("walbrook", description="The name of the worker and of its pipeline. It starts topics.")
+    state: kinds.Folder | None = Field(
+        None,
+        description="The folder for logs, large open transactions and the local Kafka node. "
+        "Default: ~/.local/state/walbrook/NAME.",
+    )
+    until_caught_up: bool = Field(False, description="Exit once the lake has all that was committed at the start.")
+    log_format: Literal["text", "json"] = Field("text", description="The form of the log: text or json.")
+
+    kafka: kinds.Brokers | None = Field(
+        None, description="HOST:PORT of your Kafka, or several with commas between. Default: a local node."
+    )
+    kafka_options: kinds.KafkaOptions = Field({}, description="Settings for every Kafka client, by librdkafka's names.")
+    schema_registry: kinds.Url | None = Field(
+        None, description="The URL of a Confluent Schema Registry, whose framing the events then have."
+    )
+    schema_registry_options: kinds.Options = Field({}, description="Settings for confluent-kafka's registry client.")
+
+    listen: kinds.Address = Field(
+        "127.0.0.1:8083", description="The address of the API and the status page. Off loopback it needs api_password."
+    )
+    api_user: str = Field("walbrook", pattern=r"^[^:]+$", description="The user name of the API's login.")
+    api_password: SecretStr | None = Field(None, min_length=1, description="The password of the API's login.")
+    api_hosts: kinds.Words = Field((), description="Names by which the API is called, besides the machine's own.")
+    api_url: kinds.Url | None = Field(
+        None, description="Where a worker that stands by reaches this one. Default: by `listen` and the host name."
+    )
+    takeover_timeout: float = Field(
+        15, ge=3, le=3600, description="Seconds of the leader's silence after which a second worker takes over."
+    )
+    secret_variables: kinds.Words = Field(
+        (), description="The variables that a connector may name in ${env:...}, such as 'SHOP_*'."
+    )
+    secret_folders: kinds.Folders = Field((), description="The folders whose files a connector may name.")
+
+    lake_history: float = Field(1, ge=0.001, le=10**6, description="Hours for which old lake versions stay readable.")
+    s3_endpoint: kinds.Url | None = Field(None, description="The URL of an S3 server other than Amazon's.")
+    s3_region: str | None = Field(None, description="The bucket's region. Default: AWS_REGION, or us-east-1.")
+    register_tables: bool = Field(False, description="Register each lake table in Spark's catalog.")
+    health_file: kinds.Folder | None = Field(
+        None, description="A file that the apply job touches each second while it runs, for a health check."
+    )
+    apply_threads: int = Field(4, ge=1, le=256, description="Tables of a pipeline that are written side by side.")
     spark_memory: Annotated[ByteSize, Field(ge=10**9)] = Field(
-        ByteSize(4 * 10**9), description="The most heap that the local Spark may take."
+        ByteSize(4 * 10**9), description="The most heap that Spark's driver may take."
+    )
+    spark_options: kinds.Options = Field({}, description="Settings for Spark, as with its --conf.")
+    spark_kafka_options: kinds.KafkaOptions = Field(
+        {}, description="Settings for Spark's Kafka client, by Java's names. It takes TLS and SASL from kafka_options."
     )
     maven_mirror: SecretStr | None = Field(
-        None, description="The Maven repository for jars. Default: the mirror in ~/.m2/settings.xml, or Maven Central."
+        None,
+        description="The Maven repository for jars. The URL may hold a login. "
+        "Default: DEFAULT_ARTIFACT_REPOSITORY, the mirror in ~/.m2/settings.xml, or Maven Central.",
     )
-    table: dict[PatternText, TableSettings] = Field({}, description="Settings of single tables (TOML only).")
+    table: dict[kinds.PatternText, TableSettings] = Field({}, description="Settings of single tables (TOML only).")
 
     @property
     def dsn(self) -> str:
         if not self.source:
             raise UsageError("No source database: give --source postgresql://USER@HOST/DATABASE.")
-        return self.source.get_secret_value()
+        return resolve(self.source)
+
+    @property
+    def listens_on_loopback(self) -> bool:
+        return bool(re.fullmatch(r"(localhost|127(\.\d+){3}):\d+", self.listen))
+
+    @property
+    def advertised_url(self) -> str:
+        host, port = self.listen.split(":")
+        return self.api_url or f"http://{socket.gethostname() if host == '0.0.0.0' else host}:{port}"
+
+    @property
+    def api_login(self) -> str | None:
+        """As an Authorization header."""
+        if self.api_password is None:
+            return None
+        return "Basic " + b64encode(f"{self.api_user}:{resolve(self.api_password)}".encode()).decode()
+
+    @property
+    def is_lake_on_s3(self) -> bool:
+        return (self.lake or "").startswith(S3_SCHEME)
 
     @property
     def lake_root(self) -> str:
@@ -158,6 +207,15 @@ class Settings(BaseModel):
 
 # By the name that users type. `table` is left out: it has no form as a flag or variable.
 SIMPLE_SETTINGS = {field.alias or name: field for name, field in Settings.model_fields.items() if name != "table"}
+APPLY_SETTINGS = (
+    *("name", "log_format", "kafka", "kafka_options", "spark_kafka_options", "spark_options"),
+    *("lake", "lake_history", "s3_endpoint", "s3_region", "register_tables", "health_file", "apply_threads"),
+)
+
+
+def describe(field: FieldInfo) -> str:
+    default = field.default.human_readable(decimal=True) if isinstance(field.default, ByteSize) else field.default
+    return f"{field.description} Default: {default}." if default else f"{field.description}"
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:

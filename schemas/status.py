@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from enum import StrEnum
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from schemas.lsn import Lsn, parse_lsn
 from schemas.names import display_name
@@ -17,6 +17,14 @@ class TableState(StrEnum):
     STREAMING = "STREAMING"
     PAUSED = "PAUSED"
     ERRORED = "ERRORED"
+
+
+class PipelineState(StrEnum):
+    STARTING = "STARTING"
+    RUNNING = "RUNNING"
+    PAUSED = "PAUSED"
+    STOPPED = "STOPPED"
+    FAILED = "FAILED"
 
 
 class ProblemStatus(BaseModel):
@@ -38,32 +46,48 @@ class ProblemStatus(BaseModel):
 
 
 class CopyStatus(BaseModel):
-    rows: int
-    expected_rows: int  # the planner's estimate
+    rows: int = Field(description="Rows read so far.")
+    expected_rows: int = Field(description="The planner's estimate of all rows.")
+    bytes: int = Field(description="Their size in Kafka.")
+    rows_per_second: float = Field(default=0, description="Rows read a second.")
+    seconds_left: float | None = Field(default=None, description="An estimate, until the source has been read.")
 
 
 class TableStatus(BaseModel):
     model_config = {"serialize_by_alias": True, "validate_by_name": True}
 
-    schema_name: str = Field(alias="schema")
-    table: str
-    state: TableState
-    path: str
-    topic: str
-    applied_lsn: str | None
-    version: int | None
-    rows: int | None
-    queued_events: int
-    rescued_values: int
-    copies: int
-    copy_reason: str
-    copying: CopyStatus | None
-    waiting: str | None
-    error: str | None
-    problem: ProblemStatus | None
+    schema_name: str = Field(alias="schema", description="Its present schema in the source.")
+    table: str = Field(description="Its present name there.")
+    oid: int = Field(description="Its OID there.")
+    state: TableState = Field(description="One of the states above.")
+    path: str = Field(description="Its lake table.")
+    topic: str = Field(description="Its topic.")
+    applied_lsn: str | None = Field(description="The position at which the lake table equals the source.")
+    version: int | None = Field(description="The lake table's version.")
+    rows: int | None = Field(description="The lake table's rows.")
+    events: int = Field(description="Events sent to Kafka since it joined.")
+    events_per_second: float = Field(default=0, description="Events sent a second, over the last ten seconds.")
+    lag_seconds: float = Field(description="The age of its oldest commit that is in Kafka and not in the lake.")
+    queued_events: int = Field(description="Events in Kafka that the lake does not have.")
+    queued_bytes: int = Field(description="The size of its queued events, before compression.")
+    retention_seconds_left: float | None = Field(
+        default=None, description="Time until Kafka's retention would drop an event, if the lake took none from now."
+    )
+    rescued_values: int = Field(description="Values sent with `_rescued_data`, in and since the last copy.")
+    copies: int = Field(description="Finished copies of the whole table.")
+    copy_reason: str = Field(description="Why the newest copy began.")
+    copying: CopyStatus | None = Field(description="A copy that the lake does not have yet.")
+    waiting: str | None = Field(description="A delay that ends by itself.")
+    error: str | None = Field(description="The cause and the remedy, if it is `ERRORED`.")
+    problem: ProblemStatus | None = Field(description="Its last failure in fields, also one that has not stopped it.")
+
+    @computed_field(description="Both names, as a pattern that matches this table alone.")  # type: ignore[prop-decorator]
+    @property
+    def name(self) -> str:
+        return display_name(self.schema_name, self.table)
 
     def __str__(self) -> str:
-        return display_name(self.schema_name, self.table)
+        return self.name
 
     def has_reached(self, lsn: Lsn) -> bool:
         is_sound = self.state in (TableState.STREAMING, TableState.PAUSED)
@@ -71,17 +95,22 @@ class TableStatus(BaseModel):
 
 
 class PipelineStatus(BaseModel):
-    name: str
-    kafka: str
-    slot: str
-    cut_lsn: str | None  # Kafka has all before it
-    batch_lsn: str | None  # the apply job has seen all before it
-    confirmed_lsn: str | None
-    lag_seconds: float
-    waiting: str | None
-    error: str | None
-    problem: ProblemStatus | None
-    tables: list[TableStatus]
+    name: str = Field(description="Its name, which is also the connector's.")
+    state: PipelineState = Field(description="`STARTING`, `RUNNING`, `PAUSED`, `STOPPED` or `FAILED`.")
+    kafka: str = Field(description="Kafka's address.")
+    slot: str = Field(description="Its replication slot.")
+    written_lsn: str | None = Field(description="Written: the producer has received all before it.")
+    cut_lsn: str | None = Field(description="Flushed: Kafka has all before it.")
+    batch_lsn: str | None = Field(description="The apply job has seen all before it.")
+    applied_lsn: str | None = Field(description="Applied: every flowing table has all before it.")
+    confirmed_lsn: str | None = Field(description="The slot's position.")
+    held_wal_bytes: int | None = Field(description="WAL that PostgreSQL keeps for the slot.")
+    unread_wal_bytes: int | None = Field(description="WAL that the source has written and Kafka does not have yet.")
+    lag_seconds: float = Field(description="The highest lag among its flowing tables.")
+    waiting: str | None = Field(description="The open transaction that a new slot waits for.")
+    error: str | None = Field(description="The cause and the remedy of a fault.")
+    problem: ProblemStatus | None = Field(description="That fault in fields.")
+    tables: list[TableStatus] = Field(description="Its tables.")
 
 
 class Status(BaseModel):

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from schemas.names import PARTITION_COLUMN
-from spark_apply.deletion_vectors import Descriptor, path_of
+from spark_apply.deletion_vectors import Descriptor, name_of
 from spark_apply.file_statistics import dump_statistics, load_statistics
+from spark_apply.table_folder import TableFolder
 
 # Smaller files let keys rule more of them out.
 ROWS_PER_FILE = 1_000_000
@@ -66,9 +66,8 @@ class DataFile:
         lowest, highest = (self._stats.get(side, {}).get(field) for side in ("minValues", "maxValues"))
         return lowest, highest
 
-    def exists_in(self, folder: Path) -> bool:
-        vector_path = path_of(folder, self.vector) if self.vector else None
-        return (folder / self.path).exists() and (vector_path is None or vector_path.exists())
+    def exists_in(self, folder: TableFolder) -> bool:
+        return all(map(folder.has, filter(None, (self.path, name_of(self.vector) if self.vector else None))))
 
     def with_vector(self, vector: Descriptor) -> DataFile:
         stats = dump_statistics(self._stats | {"tightBounds": False})

@@ -57,7 +57,7 @@ class DeltaTable:
         self._folder = folder
         self._new_owner = owner
         self._history = f"interval {round(3600 * history_hours)} seconds"
-        self._path = jvm.path("file", None, str(folder.path))
+        self._path = jvm.path(*folder.hadoop_parts)
         jvm.logs.invalidateCache(jvm.session, self._path)
         self._log = jvm.logs.forTable(jvm.session, self._path)
         self._snapshot = self._log.update(False, jvm.none, jvm.none)
@@ -144,7 +144,7 @@ class DeltaTable:
 
     def _new_properties(self, shape: Shape) -> dict[str, str]:
         new: dict[str, str] = {}
-        if shape != self.shape:
+        if shape != self.shape or self.owner != self._new_owner:
             new |= _PROPERTIES | {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
             if any(column.type.kind is Kind.TIMESTAMP_NTZ for column in shape.columns):
                 # Delta switches this on by itself only for a new table.

@@ -1,14 +1,12 @@
 """Gives each error of a lake table its code, cause and remedy. Java's errors reach Python only as text."""
 
-from pathlib import Path
-
 from schemas.problems import Code, Problem, problem_in
 
 _FULL = ("No space left on device", "Disk quota exceeded")
-_READ_ONLY = ("Read-only file system", "Permission denied")
+_READ_ONLY = ("Read-only file system", "Permission denied", "ACCESS_DENIED", "AccessDeniedException")
 
 
-def diagnose(error: Exception, path: Path) -> Problem:
+def diagnose(error: Exception, path: str) -> Problem:
     if problem := problem_in(error):
         return problem
     text = str(error)
@@ -16,6 +14,11 @@ def diagnose(error: Exception, path: Path) -> Problem:
         return Problem(Code.LAKE_FULL, f"The disk is full under {path}, or under Spark's own files", "free some space.")
     if any(words in text for words in _READ_ONLY):
         return Problem(Code.LAKE_READ_ONLY, f"The apply job may not write {path}", "give its user that right.")
-    lines = text.splitlines() or [type(error).__name__]
-    cause = next((line for line in reversed(lines) if line.startswith(("Caused by", ": "))), lines[0]).strip(": ")
-    return Problem(Code.LAKE_WRITE_FAILED, f"Writing the lake table failed ({cause[:300]})", "see the apply job's log.")
+    return Problem(
+        Code.LAKE_WRITE_FAILED, f"Writing the lake table failed ({cause_of(error)})", "see the apply job's log."
+    )
+
+
+def cause_of(error: Exception) -> str:
+    lines = str(error).splitlines() or [type(error).__name__]
+    return next((line for line in reversed(lines) if line.startswith(("Caused by", ": "))), lines[0]).strip(": ")[:300]

@@ -13,7 +13,7 @@ from spark_apply.data_files import ARROW_BYTES_PER_FILE, ROWS_PER_FILE, DataFile
 from spark_apply.deletion_vectors import read_vector, write_vectors
 from spark_apply.parquet_files import read_file, write_files
 from spark_apply.rows import conform, fixed_bytes
-from spark_apply.table_folder import TableFolder, sync
+from spark_apply.table_folder import TableFolder
 
 _MOST_READ_ROWS = ROWS_PER_FILE // 4
 
@@ -30,7 +30,7 @@ class Draft:
     def add(self, batches: Iterable[tuple[int | None, Rows]]) -> None:
         """Each batch comes with its part."""
         by_folder = ((part if self.shape.partitioned else None, rows) for part, rows in batches)
-        written = list(write_files(self._folder.path, by_folder))
+        written = list(write_files(self._folder, by_folder))
         self.files += written
         self._written.update(written)
 
@@ -60,24 +60,23 @@ class Draft:
     def scan(self, file: DataFile, columns: tuple[Column, ...]) -> Iterator[tuple[int, Rows]]:
         """Deleted rows too. Each batch comes with its first row's position."""
         at_once = _MOST_READ_ROWS if columns == self.shape.key_columns else self._at_once(file)  # keys are short
-        return read_file(self._folder.path / file.path, self.shape, columns, at_once)
+        return read_file(self._folder, file.path, self.shape, columns, at_once)
 
     def rows_at(self, file: DataFile, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
         return self._rows_at(file, self.shape, columns, positions)
 
     def finish(self) -> list[DataFile]:
         """Returns once all that is new is on the disk."""
-        self._folder.sync_data(file.path for file in self.files if file in self._written)
+        self._folder.sync(file.path for file in self.files if file in self._written)
         thinned = [file for file in self.files if len(self._deleted.get(file, ())) > file.deleted_rows]
         if not thinned:
             return self.files
-        path, vectors = write_vectors(self._folder.path, [self._deleted[file] for file in thinned])
-        sync([path])
+        vectors = write_vectors(self._folder, [self._deleted[file] for file in thinned])
         vector_of = dict(zip(thinned, vectors, strict=True))
         return [file.with_vector(vector_of[file]) if file in vector_of else file for file in self.files]
 
     def _rows_at(self, file: DataFile, stored: Shape, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
-        for start, rows in read_file(self._folder.path / file.path, stored, columns, self._at_once(file), positions):
+        for start, rows in read_file(self._folder, file.path, stored, columns, self._at_once(file), positions):
             first, end = positions.searchsorted([start, start + len(rows)])
             if first < end:
                 yield rows if end - first == len(rows) else rows.take(positions[first:end] - start)
@@ -89,5 +88,5 @@ class Draft:
 
     def _deleted_from(self, file: DataFile) -> BitMap64:
         if file not in self._deleted:
-            self._deleted[file] = read_vector(self._folder.path, file.vector) if file.vector else BitMap64()
+            self._deleted[file] = read_vector(self._folder, file.vector) if file.vector else BitMap64()
         return self._deleted[file]

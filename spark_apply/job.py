@@ -1,4 +1,4 @@
-"""The apply job: a Structured Streaming query on the control topic. This file is the `spark-submit` entry."""
+"""The apply job, which serves every pipeline of one worker. This file is the `spark-submit` entry."""
 
 import argparse
 import logging
@@ -8,90 +8,69 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from confluent_kafka import KafkaException
-from filelock import FileLock, Timeout
-from pyspark.errors import StreamingQueryException
-from pyspark.sql import DataFrame, SparkSession
+from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
+from schemas.connectors import Connector, stored_connectors
 from schemas.decoding import compile_decoder
 from schemas.errors import UnreachableError, UsageError, WalbrookError
-from schemas.kafka import list_topics
-from schemas.names import control_topic
-from schemas.settings import SIMPLE_SETTINGS, Settings, load_settings
-from spark_apply.scheduler import MissedRecordsError, Scheduler
-from spark_apply.session import consumer_options, start_session
+from schemas.kafka import REQUEST_SECONDS, Cluster, client_config, list_topics
+from schemas.logs import LogFormatter
+from schemas.names import connectors_topic
+from schemas.settings import APPLY_SETTINGS, SIMPLE_SETTINGS, Settings, describe, load_settings
+from spark_apply.java_kafka import consumer_options
+from spark_apply.pipeline_query import PipelineQuery, sole_writer
+from spark_apply.s3 import S3
+from spark_apply.session import defaults_for, start_session
 
-log = logging.getLogger("spark_apply.job")
-
-_TICK_SECONDS = 0.5
-_LOCK_SECONDS = 10
+_TICK_SECONDS = 1
 
 
 def run(settings: Settings) -> None:
     if not settings.kafka:
         raise UsageError("The apply job needs to know where Kafka is: give --kafka HOST:PORT.")
-    list_topics(settings.kafka)
-    with _sole_writer(settings):
+    kafka = Cluster.at(settings.kafka, settings)
+    list_topics(kafka)
+    consumer_options(kafka, settings.name, settings)  # for its errors
+    if settings.is_lake_on_s3:
+        S3.of(settings).require_bucket(settings.lake_root)
+    with sole_writer(settings, settings.name):
         on_ctrl_c = signal.getsignal(signal.SIGINT)
         threading.Thread(target=compile_decoder, daemon=True).start()  # while Java starts
-        spark = start_session(settings.name)
+        spark = start_session(settings.name, defaults_for(settings))
         signal.signal(signal.SIGINT, on_ctrl_c)  # PySpark has put in its own
-        while True:
-            with suppress(UnreachableError):
-                if control_topic(settings.name) in list_topics(settings.kafka):
-                    _follow_control_topic(spark, settings, settings.kafka)
-            time.sleep(_TICK_SECONDS)
+        queries: dict[str, PipelineQuery] = {}
+        for connectors in _connectors_at_each_tick(kafka, settings.name):
+            if settings.health_file:
+                with suppress(OSError):  # the check then fails, which is the right report
+                    settings.health_file.touch()
+            for name, query in list(queries.items()):
+                if name not in connectors or connectors[name].lake_folder != query.connector.lake_folder:
+                    query.stop.set()
+                if query.ended.done():
+                    queries.pop(name).ended.result()
+            for name in connectors.keys() - queries.keys():
+                queries[name] = PipelineQuery(spark, settings, kafka, connectors[name])
 
 
-@contextmanager
-def _sole_writer(settings: Settings) -> Iterator[None]:
-    """A local disk does not make Delta's commits exclusive across processes."""
-    root = Path(settings.lake_root)
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        held = FileLock(root / f".{settings.name}.lock").acquire(_LOCK_SECONDS)
-    except Timeout:
-        raise UsageError(
-            f"Another apply job of the pipeline {settings.name} is writing {root}: stop it first."
-        ) from None
-    except OSError as error:
-        raise UsageError(f"Cannot write the lake at {root} ({error.strerror}): correct --lake.") from None
-    with held:
-        yield
-
-
-def _follow_control_topic(spark: SparkSession, settings: Settings, kafka: str) -> None:
-    """The topic is compacted and Delta knows the progress, so each start reads it whole and keeps no checkpoint."""
-    with closing(Scheduler(spark, settings, kafka)) as scheduler:
-
-        def take_batch(records: DataFrame, _: int) -> None:
-            scheduler.take_records((key.decode(), value) for key, value in records.collect())
-
-        query = (
-            spark.readStream.format("kafka")
-            .options(
-                subscribe=control_topic(settings.name),
-                startingOffsets="earliest",
-                **consumer_options(kafka, settings.name),
-            )
-            .load()
-            .select("key", "value")
-            .writeStream.queryName(f"walbrook-{settings.name}")
-            .foreachBatch(take_batch)
-            .start()
-        )
-        try:
-            while query.isActive:
-                time.sleep(_TICK_SECONDS)
-                scheduler.advance()  # retries need no new record
-            query.awaitTermination()
-        # confluent-kafka turns a fatal error into a SystemError if a delivery report follows it.
-        except (StreamingQueryException, KafkaException, SystemError, MissedRecordsError) as error:
-            log.warning("Following the control topic failed, and starts over: %s", error)
-            query.stop()
+def _connectors_at_each_tick(kafka: Cluster, worker: str) -> Iterator[dict[str, Connector]]:
+    admin, topic = AdminClient(client_config(kafka)), connectors_topic(worker)
+    wanted = {TopicPartition(topic, 0): OffsetSpec.latest()}  # type: ignore[no-untyped-call]
+    connectors, read_until = dict[str, Connector](), 0
+    while True:
+        yield connectors | {worker: Connector(worker)}
+        with suppress(KafkaException, UnreachableError):
+            if admin.list_topics(topic, REQUEST_SECONDS).topics[topic].partitions:
+                (answer,) = admin.list_offsets(wanted, request_timeout=REQUEST_SECONDS).values()
+                if (end := answer.result().offset) != read_until:
+                    connectors, read_until = stored_connectors(kafka, worker), end
+                    continue
+            else:
+                connectors, read_until = {}, 0
+        time.sleep(_TICK_SECONDS)
 
 
 def _exit_at_once(*_: object) -> None:
@@ -100,20 +79,22 @@ def _exit_at_once(*_: object) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Applies a Walbrook pipeline's events to Delta tables.")
+    parser = argparse.ArgumentParser(description="Applies Walbrook's events to Delta tables.")
     parser.add_argument("--config", type=Path, help="A TOML file of settings.")
-    for name in ("kafka", "lake", "name", "apply_threads", "lake_history"):
-        parser.add_argument(f"--{name.replace('_', '-')}", help=SIMPLE_SETTINGS[name].description)
+    for name in APPLY_SETTINGS:
+        parser.add_argument(f"--{name.replace('_', '-')}", help=describe(SIMPLE_SETTINGS[name]))
     flags = vars(parser.parse_args())
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("py4j").setLevel(logging.WARNING)
-    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGTERM, _exit_at_once)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, _exit_at_once)
     try:
         config = flags.pop("config")
-        run(load_settings(flags, config))
+        settings, handler = load_settings(flags, config), logging.StreamHandler()
+        handler.setFormatter(LogFormatter(settings))
+        logging.basicConfig(level=logging.INFO, handlers=[handler])
+        logging.getLogger("py4j").setLevel(logging.WARNING)
+        logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+        run(settings)
     except WalbrookError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

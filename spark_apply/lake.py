@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pyspark.sql import SparkSession
 
@@ -15,7 +14,9 @@ from schemas.problems import Code, Problem
 from spark_apply.data_files import DataFile, count_rows
 from spark_apply.delta_table import DeltaTable
 from spark_apply.errors import BrokenGenerationError
-from spark_apply.table_folder import TableFolder
+from spark_apply.table_folder import WORK_FOLDER, TableFolder
+
+_VACUUMED = f"{WORK_FOLDER}/vacuumed"
 
 
 @dataclass(frozen=True)
@@ -30,42 +31,48 @@ class Progress:
 
 class LakeTable:
     def __init__(
-        self, spark: SparkSession, path: Path, pipeline: Pipeline, history_hours: float, *, was_ours: bool
+        self,
+        spark: SparkSession,
+        folder: TableFolder,
+        pipeline: Pipeline,
+        history_hours: float,
+        heir_of: str | None,
+        *,
+        was_ours: bool,
     ) -> None:
         self.pipeline = pipeline
-        self.folder = TableFolder(path)
+        self.folder = folder
         # Whoever deletes a table while it is written leaves the newest files behind.
-        is_ours = self.folder.work.exists() or (was_ours and self.folder.has_only_table_files)
+        is_ours = WORK_FOLDER in folder.names_in() or (was_ours and self.folder.has_only_table_files)
         if is_ours:
             self.folder.mend_log()
         self.delta = DeltaTable(spark, self.folder, pipeline.owner, history_hours)
-        self._require_ours(is_marked=is_ours)
+        self._require_ours(heir_of, is_marked=is_ours)
         self.folder.claim()
         stored = self.delta.stored_progress()
         self._progress = load_record(Progress, stored) if stored else None
         was_changed = self._progress and self.folder.was_changed_by_others(self._progress.version)
         self._damage = "someone else changed the lake table" if was_changed else None
-        self._vacuumed = self.folder.work / "vacuumed"
-        if not self._vacuumed.exists():
-            self._vacuumed.touch()
-        self._vacuumed_at = self._vacuumed.stat().st_mtime
+        if not folder.has(_VACUUMED):
+            folder.create(_VACUUMED).close()
+        self._vacuumed_at: float = folder.info(_VACUUMED).mtime_ns / 1e9
 
-    def _require_ours(self, *, is_marked: bool) -> None:
+    def _require_ours(self, heir_of: str | None, *, is_marked: bool) -> None:
         path, cause = self.folder.path, None
-        if self.delta.exists and self.delta.owner != self.pipeline.owner:
+        if self.delta.exists and self.delta.owner not in (self.pipeline.owner, heir_of or self.pipeline.owner):
             maker = f"the pipeline {self.delta.owner}" if self.delta.owner else "another program"
             cause = f"{path} is a Delta table of {maker}"
-        elif not self.delta.exists and not is_marked and any(path.glob("*")):
+        elif not self.delta.exists and not is_marked and self.folder.names_in():
             cause = f"{path} holds files that are not Walbrook's"
         if cause:
             remedy = "move it away, or give another --lake."
             raise Problem(Code.FOREIGN_TABLE, f"{cause}, so it is left alone", remedy).error()
 
     def is_current(self) -> bool:
-        return self.delta.is_current() and self._vacuumed.exists()
+        return self.delta.is_current() and self.folder.has(_VACUUMED)
 
     def has_all(self, files: Collection[DataFile]) -> bool:
-        return all(file.exists_in(self.folder.path) for file in files)
+        return all(file.exists_in(self.folder) for file in files)
 
     def check_files(self) -> None:
         if not self.has_all(self.delta.files):
@@ -84,7 +91,7 @@ class LakeTable:
         return progress
 
     def commit(self, table: Table, position: Position, files: Collection[DataFile]) -> None:
-        position = replace(position, layouts={})
+        position = replace(position, layouts={}, backlog=())
         progress = Progress(
             self.pipeline.id, table.oid, table.generation, position, self.delta.version + 1, count_rows(files)
         )
@@ -110,7 +117,7 @@ class LakeTable:
         return self._vacuumed_at + span < min(time.time(), self.delta.committed_at + 2 * span)
 
     def vacuum(self) -> None:
-        self._vacuumed.touch()
+        self.folder.create(_VACUUMED).close()
         self._vacuumed_at = time.time()
         # Others' commits will leave the log, and could then no longer be shown to be harmless.
         if self._progress and self._progress.version < self.delta.version:

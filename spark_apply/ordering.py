@@ -23,6 +23,7 @@ from spark_apply.rows import fixed_bytes
 
 FACTS = ("epoch", "part", "op", "lsn", "ordinal", "xid", "commit_time")  # the numbers that begin every event
 _CHUNK_BYTES = 128 << 20
+_HEADER_BYTES = np.array([HEADER_BYTES.get(first, 0) for first in range(256)])
 _ORDER = ("lsn", "ordinal")
 _KEPT = ("part", "op", *_ORDER)
 
@@ -49,7 +50,8 @@ class Span:
 def bodies(values: pa.Array) -> tuple[Records, Ints]:
     """The messages past their headers, and where each ends."""
     ends = np.frombuffer(values.buffers()[1], np.int64)[values.offset :][: len(values) + 1]
-    return Records(values.buffers()[2], ends[:-1] + HEADER_BYTES), ends[1:]
+    first_bytes = np.frombuffer(values.buffers()[2], np.uint8)[ends[:-1]]
+    return Records(values.buffers()[2], ends[:-1] + _HEADER_BYTES[first_bytes]), ends[1:]
 
 
 def chunks(reader: KafkaReader, pipeline: Pipeline, span: Span) -> Iterator[pa.Table]:
@@ -78,6 +80,7 @@ class _Partition:
         self.unread = offsets
         self._reader, self._pipeline, self._span, self._number = reader, pipeline, span, number
         self._headers = pa.array(map(bytes.fromhex, span.headers), pa.large_binary())
+        self._sizes = {len(header) // 2 for header in span.headers} or {0}
         self._waiting: list[pa.Table] = []
         self._pieces = PieceJoiner()
         self._fixed_bytes = fixed_bytes(span.table.shape)
@@ -117,7 +120,7 @@ class _Partition:
         if self._span.end.largest_row > MAX_MESSAGE_BYTES:
             stored = list(map(self._pieces.whole, stored))
         values = pa.array(stored, pa.large_binary())
-        layouts = pc.index_in(pc.binary_slice(values, 0, HEADER_BYTES), self._headers)
+        layouts = pc.coalesce(*(pc.index_in(pc.binary_slice(values, 0, size), self._headers) for size in self._sizes))
         if layouts.null_count:
             values, layouts = values.filter(layouts.is_valid()), layouts.drop_null()
         facts = dict(zip(FACTS, bodies(values)[0].longs(len(FACTS)), strict=True))

@@ -1,10 +1,10 @@
 """Writes and reads a lake table's data files."""
 
 import json
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,6 +18,7 @@ from schemas.names import PARTITION_COLUMN, RESCUED_COLUMN
 from spark_apply.data_files import ARROW_BYTES_PER_FILE, ARROW_BYTES_TAG, ROWS_PER_FILE, DataFile
 from spark_apply.file_statistics import dump_statistics, statistics_of
 from spark_apply.lake_schema import field_names
+from spark_apply.table_folder import TableFolder
 
 _ROW_GROUP_BYTES = 48 << 20
 _WRITING = {"compression": "snappy", "write_page_checksum": True, "store_decimal_as_integer": True}
@@ -32,7 +33,7 @@ _READING = {
 }
 
 
-def write_files(folder: Path, batches: Iterable[tuple[int | None, Rows]]) -> Iterator[DataFile]:
+def write_files(folder: TableFolder, batches: Iterable[tuple[int | None, Rows]]) -> Iterator[DataFile]:
     """Each batch comes with its part, or None in a table that is not partitioned."""
     waiting, count, size = defaultdict[int | None, list[Rows]](list), 0, 0
 
@@ -51,21 +52,21 @@ def write_files(folder: Path, batches: Iterable[tuple[int | None, Rows]]) -> Ite
     yield from written()
 
 
-def _write(folder: Path, part: int | None, rows: pa.Table) -> DataFile:
+def _write(folder: TableFolder, part: int | None, rows: pa.Table) -> DataFile:
     partition = {} if part is None else {PARTITION_COLUMN: str(part)}
-    name = Path(*map("=".join, partition.items()), f"part-{uuid.uuid4()}.snappy.parquet")
-    (folder / name).parent.mkdir(exist_ok=True)
+    name = "/".join([*map("=".join, partition.items()), f"part-{uuid.uuid4()}.snappy.parquet"])
     row_bytes = rows.nbytes // len(rows) + 1
     # A page may end only between the writer's batches.
     options = _WRITING | {"store_schema": False, "write_batch_size": min(1024, (1 << 20) // row_bytes + 1)}
     # Parquet's bounds leave NaN out, and Spark, for which it is the highest number, would skip such rows.
     options["write_statistics"] = [column for column in rows.column_names if not _has_nan(rows[column])]
-    with (folder / name).open("xb") as file, pq.ParquetWriter(file, rows.schema, **options) as writer:
-        writer.add_key_value_metadata(_WRITTEN_BY)
-        writer.write_table(rows, _ROW_GROUP_BYTES // row_bytes + 1)
-    status = (folder / name).stat()
-    add = {"path": str(name), "partitionValues": partition, "size": status.st_size, "dataChange": True}
-    add |= {"modificationTime": int(1000 * status.st_mtime), "stats": dump_statistics(statistics_of(rows))}
+    with folder.create(name) as file:
+        with pq.ParquetWriter(file, rows.schema, **options) as writer:
+            writer.add_key_value_metadata(_WRITTEN_BY)
+            writer.write_table(rows, _ROW_GROUP_BYTES // row_bytes + 1)
+        size = file.tell()
+    add = {"path": name, "partitionValues": partition, "size": size, "dataChange": True}
+    add |= {"modificationTime": int(1000 * time.time()), "stats": dump_statistics(statistics_of(rows))}
     return DataFile(json.dumps({"add": add | {"tags": {ARROW_BYTES_TAG: str(rows.nbytes)}}}))
 
 
@@ -74,12 +75,12 @@ def _has_nan(values: pa.ChunkedArray) -> bool:
 
 
 def read_file(
-    path: Path, shape: Shape, columns: tuple[Column, ...], at_once: int, around: Ints | None = None
+    folder: TableFolder, path: str, shape: Shape, columns: tuple[Column, ...], at_once: int, around: Ints | None = None
 ) -> Iterator[tuple[int, Rows]]:
     """Batches, each with its first row's position. Row groups that have none of the positions `around` are skipped."""
     name_of = dict(zip(shape.columns, field_names(shape), strict=True))
     names, schema = [*map(name_of.__getitem__, columns), RESCUED_COLUMN], stored_schema(columns)
-    with pq.ParquetFile(path, **_READING) as file:
+    with folder.open(path) as source, pq.ParquetFile(source, **_READING) as file:
         # Columns that were added since are NULL.
         stored, end = set(file.schema_arrow.names), 0
         for group in range(file.num_row_groups):

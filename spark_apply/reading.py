@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from schemas.kafka import REQUEST_SECONDS, new_consumer, not_served
+from schemas.kafka import REQUEST_SECONDS, Cluster, new_consumer, not_served
 from spark_apply.errors import BrokenGenerationError
 
 _MOST_AT_ONCE = 10_000
@@ -27,8 +27,8 @@ def gap_in(topic: str) -> BrokenGenerationError:
 class KafkaReader:
     """Threads may share it."""
 
-    def __init__(self, address: str, pipeline: str) -> None:
-        self._address = address
+    def __init__(self, kafka: Cluster, pipeline: str) -> None:
+        self._kafka = kafka
         self._pipeline = pipeline
         self._idle = queue.LifoQueue[Consumer]()
 
@@ -41,7 +41,7 @@ class KafkaReader:
                 batch = consumer.consume(min(len(offsets), at_once, _MOST_AT_ONCE), 0.1)
                 if errors := {error.code() for error in filter(None, map(Message.error, batch))}:
                     if errors != {KafkaError._PARTITION_EOF}:
-                        raise not_served(self._address, topic)
+                        raise not_served(self._kafka, topic)
                     batch, is_at_end = [message for message in batch if not message.error()], True
                 if batch:
                     if (batch[0].offset(), batch[-1].offset()) != (offsets[0], offsets[len(batch) - 1]):
@@ -50,18 +50,22 @@ class KafkaReader:
                     yield batch
                     heard_at, is_at_end = time.monotonic(), bool(errors)
                 elif time.monotonic() > heard_at + (_LAGGING_END_SECONDS if is_at_end else REQUEST_SECONDS):
-                    raise gap_in(topic) if is_at_end else not_served(self._address, topic)
+                    raise gap_in(topic) if is_at_end else not_served(self._kafka, topic)
 
-    def close(self) -> None:
-        while not self._idle.empty():
-            self._idle.get().close()
+    def forget_topics(self) -> None:
+        """A consumer goes on asking for a topic by its old id, after the topic was made anew."""
+        idle, self._idle = self._idle, queue.LifoQueue()
+        with suppress(queue.Empty):
+            while True:
+                idle.get_nowait().close()
 
     @contextmanager
     def _consumer(self) -> Iterator[Consumer]:
+        idle = self._idle
         try:
-            consumer = self._idle.get_nowait()
+            consumer = idle.get_nowait()
         except queue.Empty:
-            consumer = new_consumer(self._address, self._pipeline, _TUNING)
+            consumer = new_consumer(self._kafka, self._pipeline, _TUNING)
         try:
             with suppress(GeneratorExit):  # the caller has read enough
                 yield consumer
@@ -69,4 +73,7 @@ class KafkaReader:
         except BaseException:
             consumer.close()
             raise
-        self._idle.put(consumer)
+        if idle is self._idle:
+            idle.put(consumer)
+        else:
+            consumer.close()

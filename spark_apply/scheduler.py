@@ -4,14 +4,15 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from pyspark.sql import SparkSession
 
+from schemas.connectors import Connector
 from schemas.control import Batch, Table
 from schemas.control_state import ControlState, dump_record
-from schemas.kafka import client_config
+from schemas.kafka import Cluster, client_config
+from schemas.logs import pipeline_name
 from schemas.names import control_topic
 from schemas.settings import Settings
 from spark_apply.reading import KafkaReader
@@ -26,14 +27,14 @@ class MissedRecordsError(Exception):
 
 
 class Scheduler:
-    def __init__(self, spark: SparkSession, settings: Settings, kafka: str) -> None:
+    def __init__(self, spark: SparkSession, settings: Settings, kafka: Cluster, connector: Connector) -> None:
         self._spark = spark
-        self._reader = KafkaReader(kafka, settings.name)
+        self._reader = KafkaReader(kafka, connector.name)
         self._settings = settings
-        self._root = Path(settings.lake_root)
-        self._topic = control_topic(settings.name)
+        self._connector = connector
+        self._topic = control_topic(connector.name)
         self._acks = Producer(
-            client_config(kafka) | {"enable.idempotence": True, "linger.ms": 1, "message.timeout.ms": 0}
+            client_config(kafka, {"enable.idempotence": True, "linger.ms": 1, "message.timeout.ms": 0})
         )
         self._pools = {
             slow: ThreadPoolExecutor(settings.apply_threads, "table", self._enter_pool, (slow,))
@@ -66,6 +67,8 @@ class Scheduler:
                     raise MissedRecordsError("it does not match its checksum")
                 self._send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
                 return
+            if control.pipeline != self._goal.pipeline:  # any change to a topic brings a new epoch
+                self._reader.forget_topics()
             self._was_whole, self._goal = True, control.pinned()
             paths = {table.path for table in control.tables.values()}
             self._running = {path: task for path, task in self._running.items() if not task.done()}
@@ -73,7 +76,8 @@ class Scheduler:
                 path: each for path, each in self._workers.items() if path in paths or path in self._running
             }
             for path in paths - self._workers.keys():
-                self._workers[path] = TableWorker(self._spark, self._reader, self._settings, self._root / path)
+                below_root = "/".join(filter(None, (self._connector.lake_folder, path)))
+                self._workers[path] = TableWorker(self._spark, self._reader, self._settings, below_root)
             deadline = time.monotonic() + _BATCH_SECONDS
             # A table that has just been opened may turn out to have changes waiting.
             for _ in range(2):
@@ -90,7 +94,7 @@ class Scheduler:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
-        self._reader.close()
+        self._reader.forget_topics()
         self._acks.purge()  # its successor sends them again
 
     def _start(self, control: ControlState, table: Table) -> Future[None] | None:
@@ -99,7 +103,7 @@ class Scheduler:
         if table.path in self._running and not self._running[table.path].done():
             return None
         if worker.speaks_of(table):
-            worker.notice_outside_changes()
+            worker.notice_outside_changes(is_pinned=table.oid in control.pins)
             # This also replaces a late ack from the worker of a path that the table has left.
             self._send(f"ack/{table.oid}", worker.ack)
         step = worker.next_step(control, table)
@@ -135,6 +139,7 @@ class Scheduler:
         self._undelivered = self._undelivered or error
 
     def _enter_pool(self, slow: bool) -> None:
+        pipeline_name.set(self._connector.name)
         # Parts of Delta ask the thread for the session, and for its settings.
         self._spark._jsparkSession.setActiveSession(self._spark._jsparkSession)
         self._spark.sparkContext.setLocalProperty("spark.scheduler.pool", "slow" if slow else "batches")

@@ -6,6 +6,10 @@ from typing import Any
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
+from schemas.references import resolve_all
+from schemas.settings import Settings
+from spark_apply.s3 import S3
+
 # The lake is only right with these.
 _REQUIRED = {
     "spark.sql.session.timeZone": "UTC",
@@ -21,6 +25,7 @@ TUNING = {
     "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.sql.catalogImplementation": "in-memory",
+    "spark.redaction.regex": r"(?i)secret|password|token|access[.]?key|jaas|keystore[.]key",
     "spark.scheduler.mode": "FAIR",
     # Its queries are small, so fixed costs are what counts.
     "spark.sql.adaptive.enabled": "false",
@@ -44,6 +49,13 @@ TUNING = {
         "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager"
     ),
 }
+
+
+def defaults_for(settings: Settings) -> dict[str, str]:
+    defaults = TUNING | (S3.of(settings).for_spark if settings.is_lake_on_s3 else {})
+    if settings.register_tables:
+        defaults["spark.sql.catalogImplementation"] = "hive"
+    return defaults | resolve_all(settings.spark_options)
 
 
 def start_session(pipeline: str, defaults: Mapping[str, str] = TUNING) -> SparkSession:
@@ -70,18 +82,3 @@ def _trim_hadoop_defaults(spark: SparkSession) -> None:
     for name in list(settings.getValByRegex(r"^(yarn|mapreduce)\.")):
         if settings.getPropertySources(name)[0].endswith("-default.xml"):
             settings.unset(name)
-
-
-def consumer_options(address: str, pipeline: str) -> dict[str, str]:
-    return {
-        "kafka.bootstrap.servers": address,
-        # With a fixed group, executors reuse their consumers.
-        "kafka.group.id": f"{pipeline}.reader",
-        "kafka.isolation.level": "read_committed",
-        "kafka.allow.auto.create.topics": "false",
-        "kafka.enable.metrics.push": "false",
-        "kafka.max.poll.records": "20000",
-        "kafka.fetch.max.wait.ms": "10",
-        "kafka.receive.buffer.bytes": "-1",
-        "kafkaConsumer.pollTimeoutMs": "30000",
-    }

@@ -1,9 +1,9 @@
 """Writes a copy's rows into the table's folder as they arrive. No reader sees them until a commit names the files."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 import pyarrow as pa
@@ -17,7 +17,7 @@ from spark_apply.draft import Draft
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake import LakeTable
 from spark_apply.reading import KafkaReader, gap_in
-from spark_apply.table_folder import sync
+from spark_apply.table_folder import WORK_FOLDER
 
 _STEP_BYTES = 64 << 20
 _RANGE_BYTES_IN_MEMORY = 16 << 20
@@ -25,7 +25,7 @@ _RANGE_BYTES_IN_MEMORY = 16 << 20
 
 @dataclass(frozen=True)
 class Manifest:
-    """Kept on disk, since Kafka drops what has been staged."""
+    """Kept in the lake, since Kafka drops what has been staged."""
 
     staged: Staged
     files: tuple[DataFile, ...] = ()
@@ -37,8 +37,8 @@ def is_worth_staging(copy: Copy, staged: Staged | None) -> bool:
 
 
 def stage(lake: LakeTable, reader: KafkaReader, copy_id: str, copy: Copy) -> Manifest:
-    path = _manifest_path(lake, copy_id)
-    manifest = load_record(Manifest, path.read_bytes()) if path.exists() else Manifest(Staged(copy.first_offset))
+    folder, name = lake.folder, f"{WORK_FOLDER}/copy-{copy_id}.json"
+    manifest = load_record(Manifest, folder.read(name)) if folder.has(name) else Manifest(Staged(copy.first_offset))
     if not lake.has_all(manifest.files):
         raise BrokenGenerationError("some files of its copy are gone")
     if copy.rows <= manifest.staged.rows:
@@ -49,17 +49,14 @@ def stage(lake: LakeTable, reader: KafkaReader, copy_id: str, copy: Copy) -> Man
     if manifest.staged.rows + count_rows(written) != copy.rows:
         raise gap_in(copy_topic(lake.pipeline.name))
     manifest = Manifest(Staged(copy.end_offset, copy.rows, copy.size), (*manifest.files, *written))
-    new = path.with_suffix(".draft")
-    new.write_bytes(dump_record(manifest))
-    sync([new])
-    sync([new.replace(path)])
+    folder.store(name, dump_record(manifest))
     return manifest
 
 
 def _copied_rows(lake: LakeTable, reader: KafkaReader, copy: Copy, start: int) -> Iterator[tuple[int, Rows]]:
     """Each batch with its part. A range comes in pieces, and an empty message ends it."""
     topic, ends = copy_topic(lake.pipeline.name), {key.encode(): end for key, end in copy.attempts.items()}
-    with SpooledTemporaryFile(_RANGE_BYTES_IN_MEMORY, dir=str(lake.folder.work)) as file:
+    with SpooledTemporaryFile(_RANGE_BYTES_IN_MEMORY, dir=lake.folder.scratch) as file:
         for message in chain.from_iterable(reader.messages(topic, 0, range(start, copy.end_offset), at_once=4)):
             if (message.offset() or 0) >= ends.get(message.key() or b"", 0):
                 continue
@@ -77,10 +74,6 @@ def _copied_rows(lake: LakeTable, reader: KafkaReader, copy: Copy, start: int) -
 
 
 def forget_manifests(lake: LakeTable, *, keep: Collection[str]) -> None:
-    for path in lake.folder.work.glob("copy-*.json"):
-        if path not in [_manifest_path(lake, copy_id) for copy_id in keep]:
-            path.unlink()
-
-
-def _manifest_path(lake: LakeTable, copy_id: str) -> Path:
-    return lake.folder.work / f"copy-{copy_id}.json"
+    for name in lake.folder.names_in(WORK_FOLDER):
+        if (found := re.fullmatch(r"copy-(.+)\.json", name)) and found[1] not in keep:
+            lake.folder.delete(f"{WORK_FOLDER}/{name}")

@@ -1,11 +1,13 @@
 """Decides what one lake table needs, does it, and says how that went. It is never run twice at once."""
 
 import logging
+import math
 import threading
+import time
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum, auto
-from pathlib import Path
 
 from pyspark.sql import SparkSession
 
@@ -14,19 +16,24 @@ from schemas.control_state import ControlState
 from schemas.problems import Backoff, Code
 from schemas.settings import Settings
 from spark_apply.apply import apply_table
+from spark_apply.catalog import register
 from spark_apply.compaction import compact, worth_merging
-from spark_apply.diagnosis import diagnose
+from spark_apply.diagnosis import cause_of, diagnose
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake import LakeTable
 from spark_apply.lake_schema import files_stay_valid
 from spark_apply.reading import KafkaReader
 from spark_apply.staging import forget_manifests, is_worth_staging, stage
+from spark_apply.table_folder import folder_at
 
 log = logging.getLogger(__name__)
 
 # Each takes several times its size in memory, so tables that have one take turns.
 _LARGE_ROW_BYTES = 32 << 20
 _large_rows = threading.Lock()
+# By lake table. While one moves between pipelines, it has a worker in each.
+_turns = defaultdict[str, threading.Lock](threading.Lock)
+_REGISTER_SECONDS = 60
 
 
 class Step(Enum):
@@ -37,6 +44,7 @@ class Step(Enum):
     REBUILD = auto()
     COMPACT = auto()
     VACUUM = auto()
+    REGISTER = auto()
 
     @property
     def is_slow(self) -> bool:
@@ -44,17 +52,22 @@ class Step(Enum):
 
 
 class TableWorker:
-    def __init__(self, spark: SparkSession, reader: KafkaReader, settings: Settings, path: Path) -> None:
+    def __init__(self, spark: SparkSession, reader: KafkaReader, settings: Settings, path: str) -> None:
+        """`path` is below the lake's root."""
         self._history_hours = settings.lake_history
         self._spark = spark
         self._reader = reader
-        self._path = path
+        self._below_root = path
+        self._path = f"{settings.lake_root.rstrip('/')}/{path}"
+        self._folder = folder_at(self._path, settings)
+        self._looked_at = 0.0
+        self._register_at = 0.0 if settings.register_tables else math.inf
         self._lake: LakeTable | None = None
         self._is_suspect = False  # its files must be checked when it is opened
         self._subject: tuple[int, int] | None = None  # the table and generation that `ack` speaks of
         self._wants_compaction = False
         self._backoff = Backoff()
-        self.ack = Ack(str(path))
+        self.ack = Ack(self._path)
 
     def has_applied(self, table: Table, position: Position) -> bool:
         is_about_it = self.speaks_of(table) and self.ack.generation == table.generation
@@ -64,8 +77,11 @@ class TableWorker:
     def speaks_of(self, table: Table) -> bool:
         return self._subject == (table.oid, table.generation)
 
-    def notice_outside_changes(self) -> None:
+    def notice_outside_changes(self, *, is_pinned: bool) -> None:
         """Nothing vouches for a table that someone else has touched, until it has been opened again."""
+        if time.monotonic() < self._looked_at + self._folder.look_seconds and not is_pinned:
+            return
+        self._looked_at = time.monotonic()
         if self._lake and not self._lake.is_current():
             self._lake, self._is_suspect = None, True
             self.ack = replace(self.ack, generation=0, cut=0)
@@ -79,17 +95,19 @@ class TableWorker:
         if self._lake is None:
             return Step.OPEN
         is_new = self.ack.generation != table.generation
-        if self._wants_compaction and not (is_new or table.paused):
+        if self._wants_compaction and not (is_new or table.is_paused):
             return Step.COMPACT
         # No commit names a copy's files yet, so they would look like litter.
-        is_in_use = table.live_copies or table.paused or (control.cut and control.cut.keeps_history)
+        is_in_use = table.live_copies or table.is_paused or (control.cut and control.cut.keeps_history)
         if self._lake.is_vacuum_due and not (is_new or is_in_use):
             return Step.VACUUM
+        if self.ack.version is not None and time.monotonic() > self._register_at:
+            return Step.REGISTER
         awaited = {
             part.copy for part in table.parts.values() if is_new or part.floor is None or part.since > self.ack.cut
         }
         copies = {key: copy for key, copy in table.live_copies.items() if key in awaited}
-        if position.held or table.paused:
+        if position.held or table.is_paused:
             return (
                 Step.STAGE if any(is_worth_staging(c, self.ack.staged.get(key)) for key, c in copies.items()) else None
             )
@@ -109,7 +127,8 @@ class TableWorker:
                 control.positions[table.oid].largest_row,
                 *(c.largest_row for c in table.live_copies.values()),
             )
-            with _large_rows if step.is_slow and max(largest) > _LARGE_ROW_BYTES else nullcontext():
+            is_large = step.is_slow and max(largest) > _LARGE_ROW_BYTES
+            with _turns[self._path], _large_rows if is_large else nullcontext():
                 self._take(step, control, table)
             # Opening the table again does not yet show that the step which failed will work.
             if step is Step.OPEN and self._backoff.problem and self.next_step(control, table):
@@ -129,10 +148,12 @@ class TableWorker:
             return self._lake
         self._lake, self._is_suspect = None, self._is_suspect or bool(self._lake)
         was_ours = any(
-            ack and ack.path == str(self._path) and ack.version is not None
+            ack and ack.path == self._path and ack.version is not None
             for ack in (self.ack, control.acks.get(table.oid))
         )
-        lake = LakeTable(self._spark, self._path, control.pipeline, self._history_hours, was_ours=was_ours)
+        lake = LakeTable(
+            self._spark, self._folder, control.pipeline, self._history_hours, table.heir_of, was_ours=was_ours
+        )
         if self._is_suspect:
             lake.check_files()
         self._lake, self._is_suspect = lake, False
@@ -150,17 +171,19 @@ class TableWorker:
         elif step is Step.VACUUM:
             if progress:
                 lake.vacuum()
+        elif step is Step.REGISTER:
+            self._register()
         elif step is not Step.OPEN and not (progress and progress.position.cut == control.positions[table.oid].cut):
             apply_table(lake, self._reader, control, table)
             self._wants_compaction = bool(worth_merging(lake.delta.files))
         if step is not Step.APPLY:
             forget_manifests(lake, keep=table.live_copies)
 
-        self.ack = Ack(str(self._path), staged=staged)
+        self.ack = Ack(self._path, staged=staged)
         if progress := lake.progress_of(table):
             at = progress.position
             self.ack = Ack(
-                str(self._path),
+                self._path,
                 table.generation,
                 at.cut,
                 at.lsn,
@@ -169,12 +192,22 @@ class TableWorker:
                 lake.delta.version,
                 progress.rows,
                 staged,
+                size=at.size,
             )
+
+    def _register(self) -> None:
+        """The table flows whether or not the catalog answers."""
+        try:
+            register(self._spark, self._folder, self._below_root)
+            self._register_at = math.inf
+        except Exception as error:
+            self._register_at = time.monotonic() + _REGISTER_SECONDS
+            log.warning("Registering %s failed, and is tried again in a minute: %s", self._path, cause_of(error))
 
     def _note_failure(self, error: Exception) -> None:
         self._lake, self._is_suspect, problem = None, True, diagnose(error, self._path)
         self._backoff.fail(problem)
         is_foreign = problem.code is Code.FOREIGN_TABLE
-        self.ack = replace(Ack(str(self._path)) if is_foreign else self.ack, problem=self._backoff.problem)
+        self.ack = replace(Ack(self._path) if is_foreign else self.ack, problem=self._backoff.problem)
         trace = error if problem.code is Code.LAKE_WRITE_FAILED else None
         log.warning("%s: %s", self._path, problem, exc_info=trace)

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 # No JVM here lives long enough to gain from the optimising compiler. Without it, the code cache is too small.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"

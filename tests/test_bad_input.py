@@ -6,7 +6,6 @@ import re
 import socket
 from contextlib import closing
 
-import httpx
 import pytest
 
 from infra.postgres_server import PostgresServer
@@ -86,7 +85,7 @@ def test_bad_settings(refused, tmp_path_factory):
     assert f"Unknown setting Source in {config}: did you mean source?" in refused(2, "--config", config)
     assert "WALBROOK_LAEK: did you mean lake?" in refused(2, env=os.environ | {"WALBROOK_LAEK": "x"})
     assert "Bad setting partitions" in refused(2, "--partitions", "many")
-    assert "loopback only" in refused(2, "--listen", "0.0.0.0:8083")
+    assert "needs a login" in refused(2, "--listen", "0.0.0.0:8083")
     assert "extra argument" in refused(2, "password=sesame")
     assert "--partitions" in refused(2, "--partition", "2")
 
@@ -114,17 +113,3 @@ def test_a_running_pipeline_refuses_bad_names(shared):
     ):
         done = shared.cli(*command)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
-
-
-def test_the_api_answers_no_web_page(shared):
-    with httpx.Client(base_url=f"http://{shared.address}", trust_env=False) as http:
-        assert http.get("/status").status_code == 200
-        assert http.get("/status", headers={"Host": "rebound.example"}).status_code == 403
-        assert http.post("/tables/pause", json={"tables": ["idle.t"]}, headers={"Origin": "null"}).status_code == 403
-
-
-def test_a_second_start_leaves_the_first_alone(shared):
-    done = walbrook("run", *shared.flags, "--listen", f"127.0.0.1:{free_port()}")
-    assert (done.returncode, "is in use" in done.stderr.splitlines()[-1]) == (2, True)
-    shared.assert_equal("idle")
-    assert "Trying again" not in shared.log.read_text()

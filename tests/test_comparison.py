@@ -22,6 +22,7 @@ from producer.subject import Subject
 from producer.vetting import Access, vet
 from schemas.columns import Shape
 from schemas.control_state import load_record
+from schemas.settings import Settings
 from tests.conftest import Schema
 from tests.support.database import Database
 from tests.support.lake import query_lake
@@ -131,7 +132,7 @@ class Bench:
         with self.connection.transaction(force_rollback=True):
             self.connection.execute(f"set local search_path = {self._schema}; {change}; set search_path = pg_catalog")
             scanner = Halves(self.connection)
-            result = compare(replace(self.subjects[name], **instead), scanner, most_named)
+            result = compare(replace(self.subjects[name], **instead), scanner, most_named, Settings())
         self.scans = scanner.scans
         assert Comparison.model_validate_json(result.model_dump_json()) == result
         return result

@@ -10,6 +10,7 @@ import pytest
 from spark_apply.compaction import worth_merging
 from spark_apply.data_files import ARROW_BYTES_PER_FILE, ARROW_BYTES_TAG, ROWS_PER_FILE, DataFile
 from spark_apply.parquet_files import write_files
+from spark_apply.table_folder import DiskFolder
 
 COLUMNS = """(id bigint primary key, s smallint, r real, f float8, n numeric(38,10), m numeric(5,2), d date,
               ts timestamp, tz timestamptz, v text, nothing int, b bytea, a int[], "é x" text)"""
@@ -45,7 +46,7 @@ def test_a_copy_has_the_statistics_of_the_same_rows_streamed(schema):
 )
 def test_bounds_enclose_every_value_or_are_left_out(tmp_path, values, bounds):
     column = pa.array(values, pa.large_string() if isinstance(values[0], str) else None)
-    (file,) = write_files(tmp_path, [(None, pa.record_batch({"v": column}))])
+    (file,) = write_files(DiskFolder(str(tmp_path)), [(None, pa.record_batch({"v": column}))])
     stats = json.loads(json.loads(file.action)["add"]["stats"])
     assert [stats[side].get("v") for side in ("minValues", "maxValues")] == bounds
 
@@ -58,3 +59,23 @@ def test_small_files_are_merged_unless_they_are_full(rows, arrow_bytes, merged):
     add = {"size": 4 << 20, "partitionValues": {}, "stats": json.dumps({"numRecords": rows})}
     add["tags"] = {ARROW_BYTES_TAG: str(arrow_bytes)}
     assert len(worth_merging([DataFile(json.dumps({"add": add | {"path": str(n)}})) for n in range(20)])) == merged
+
+
+@pytest.mark.parametrize(
+    ("found", "kept"),
+    [
+        (["1102.crc"], []),
+        (["1102.crc", "1102.json"], []),
+        (["0.json", "0.crc", "1.crc"], ["0.crc", "0.json"]),
+        (["7.checkpoint.parquet", "7.json", "8.json"], ["7.checkpoint.parquet", "7.json", "8.json"]),
+    ],
+)
+def test_what_is_left_of_a_deleted_log_is_cleared_away(tmp_path, found, kept):
+    def padded(names):
+        return [f"{int(version):020}.{suffix}" for version, _, suffix in (name.partition(".") for name in names)]
+
+    (log := tmp_path / "_delta_log").mkdir()
+    for name in padded(found):
+        (log / name).write_text("{}")
+    DiskFolder(str(tmp_path)).mend_log()
+    assert sorted(path.name for path in log.glob("*")) == padded(kept)

@@ -11,17 +11,17 @@ from confluent_kafka import Producer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from producer.topics import Topics
+from producer.topics import COPY_CONFIG, Topics
 from schemas.columns import Column, ColumnType, Shape
 from schemas.control import Epoch, Part, Pipeline, Position, Table
 from schemas.events import Layout, write_avro
-from schemas.kafka import client_config
+from schemas.kafka import Cluster, client_config
 from spark_apply import ordering
 from spark_apply.apply import apply_span
 from spark_apply.draft import Draft
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.reading import KafkaReader
-from spark_apply.table_folder import TableFolder
+from spark_apply.table_folder import DiskFolder
 
 COLUMNS = tuple(
     Column(number, name, ColumnType.parse(kind))
@@ -39,7 +39,7 @@ VALUES = {
 class Topic:
     def __init__(self, kafka):
         self.name, self.ends = f"folding.{uuid.uuid4().hex}", [0] * PARTITIONS
-        Topics(kafka).ensure([self.name], PARTITIONS, {})
+        Topics(kafka).ensure([self.name], PARTITIONS, COPY_CONFIG)
         self.reader, self._producer = KafkaReader(kafka, PIPELINE.name), Producer(client_config(kafka))
 
     def apply(self, draft, values):
@@ -55,12 +55,12 @@ class Topic:
         apply_span(draft, self.reader, PIPELINE, ordering.Span(table, start, end), {layout.header: layout})
 
     def close(self):
-        self.reader.close()
+        self.reader.forget_topics()
 
 
 @pytest.fixture(scope="module")
 def topic(services):
-    with closing(Topic(services.kafka)) as made:
+    with closing(Topic(Cluster(services.kafka))) as made:
         yield made
 
 
@@ -102,7 +102,7 @@ def rows_of(draft):
 @settings(max_examples=120)
 @given(st.data(), st.sampled_from([(1,), (1,), ()]), st.sampled_from([200, 1500, 1 << 20]))
 def test_batches_leave_the_rows_of_a_model(topic, tmp_path_factory, data, key, chunk_bytes):
-    folder, shape, model, files = TableFolder(tmp_path_factory.mktemp("table")), Shape(COLUMNS, key), [], []
+    folder, shape, model, files = DiskFolder(str(tmp_path_factory.mktemp("table"))), Shape(COLUMNS, key), [], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ordering, "_CHUNK_BYTES", chunk_bytes)
         for _ in range(3):
@@ -120,4 +120,4 @@ def test_a_damaged_event_asks_for_a_new_copy(topic, tmp_path):
     whole = message(shape, 0, "insert", new=as_avro(1, {"a": ("text", "exact"), "b": ([1.0, None], None)}))
     for size in range(10, len(whole)):
         with pytest.raises(BrokenGenerationError, match="damaged"):
-            topic.apply(Draft(TableFolder(tmp_path), shape), [(0, whole[:size])])
+            topic.apply(Draft(DiskFolder(str(tmp_path)), shape), [(0, whole[:size])])

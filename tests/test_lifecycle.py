@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deltalake import DeltaTable
 
-from schemas.kafka import list_topics
+from schemas.kafka import Cluster, list_topics
 from schemas.lsn import parse_lsn
 from tests.support.pipeline import WALBROOK, eventually, walbrook
 from tests.test_stream import confirmed, wal_end
@@ -108,7 +108,7 @@ def test_an_adopted_publication_outlives_a_drop_of_the_running_pipeline(services
     assert pipeline.process.wait(60) == 0
     assert database.made_objects() == ["theirs"]
     assert database.run("select tablename from pg_publication_tables").fetchall() == [("t",)]
-    eventually(lambda: not [topic for topic in list_topics(services.kafka) if topic.startswith(pipeline.name)])
+    eventually(lambda: not [topic for topic in list_topics(Cluster(services.kafka)) if topic.startswith(pipeline.name)])
 
 
 def test_status_prints_json(shared):

@@ -4,7 +4,7 @@ import re
 from rich.console import Console
 
 from schemas.status import CopyStatus, PipelineStatus, TableState
-from walbrook import watcher
+from walbrook.worker import watcher
 
 
 def test_a_copy_shows_its_rows_rate_and_time_left(shared, monkeypatch):
@@ -15,8 +15,8 @@ def test_a_copy_shows_its_rows_rate_and_time_left(shared, monkeypatch):
     table = status.tables[0]
     table.state, table.table = TableState.SNAPSHOT, "[red]x\033"
     for second in range(1, 4):
-        clock[0], table.copying = second, CopyStatus(rows=50_000 * second, expected_rows=500_000)
-        bars.show(status)
+        clock[0], table.copying = second, CopyStatus(rows=50_000 * second, expected_rows=500_000, bytes=0)
+        bars.show([status])
     bars._bars.refresh()
     bars.close()
     assert re.search(r'"\[red]x\\x1b" .* 150,000 rows 50,000 rows/s 0:00:07', screen.getvalue())

@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient
 from deltalake import DeltaTable, write_deltalake
 
 from infra.postgres_server import find_programs
-from schemas.kafka import client_config
+from schemas.kafka import Cluster, client_config
 from schemas.lsn import parse_lsn
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually
@@ -184,7 +184,7 @@ def test_a_table_whose_events_kafka_has_dropped_is_copied_again(schema, services
     schema.pipeline.change_tables("pause", f"{schema.name}.t")
     schema.play("insert into t select g, 'lost' from generate_series(2, 9) g")
     eventually(lambda: schema.table()["queued_events"] == 8)
-    admin = AdminClient(client_config(services.kafka))
+    admin = AdminClient(client_config(Cluster(services.kafka)))
     for deleted in admin.delete_records([TopicPartition(topic, n, OFFSET_END) for n in range(2)]).values():
         deleted.result()
     schema.pipeline.change_tables("resume", f"{schema.name}.t")

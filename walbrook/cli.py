@@ -1,7 +1,6 @@
 """The `walbrook` command. Commands import their heavy parts late, so that `status` answers at once."""
 
 import gc
-import logging
 import re
 import signal
 import sys
@@ -11,8 +10,8 @@ from typing import Annotated
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from walbrook.commands import apply, check, demo, drop, run, status, tables, tail, verify, wait
-from walbrook.terminal import LogHandler, printable
+from schemas.logs import printable
+from walbrook.commands import apply, check, demo, drop, jars, run, status, tables, tail, verify, wait
 
 app = typer.Typer(
     help="Keeps Delta Lake tables equal to PostgreSQL tables.",
@@ -33,6 +32,7 @@ for command in (
     verify.versions,
     tail.tail,
     drop.drop,
+    jars.jars,
 ):
     app.command()(command)
 app.add_typer(tables.app, name="tables")
@@ -50,11 +50,7 @@ def _options(
         bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    logging.basicConfig(level=logging.WARNING, handlers=[LogHandler()])
-    for package in ("walbrook", "producer"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    # It reports every failed attempt to connect; we say once that Kafka is away.
-    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+    pass
 
 
 def _interrupt(*_: object) -> None:

@@ -12,14 +12,14 @@ from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, TopicParti
 from schemas.columns import Column
 from schemas.control import Table
 from schemas.errors import UnreachableError, UsageError
-from schemas.events import HEADER_BYTES, Layout, PieceJoiner, read_avro
-from schemas.kafka import ControlReader, list_topics, new_consumer
+from schemas.events import Layout, PieceJoiner, read_avro, split_header
+from schemas.kafka import Cluster, ControlReader, list_topics, new_consumer
 from schemas.lsn import format_lsn
 from schemas.names import RESCUED_COLUMN, TablePattern, control_topic, display_name, split_patterns
 
 
 def read_events(
-    kafka: str, pipeline: str, names: Sequence[str], *, from_start: bool, follow: bool
+    kafka: Cluster, pipeline: str, names: Sequence[str], *, from_start: bool, follow: bool
 ) -> Iterator[dict[str, Any]]:
     if control_topic(pipeline) not in list_topics(kafka):
         raise UsageError(f"Kafka at {kafka} has no pipeline {pipeline}: correct --name.")
@@ -64,7 +64,8 @@ def _patterns(names: Sequence[str], tables: list[Table]) -> list[TablePattern]:
 
 def _layout_of(value: bytes, control: ControlReader) -> Layout | None:
     """A layout is stored with the next cut. If its producer died first, the next one sends the event again."""
-    header, epoch = value[:HEADER_BYTES].hex(), read_avro({"type": "long"}, value[HEADER_BYTES : HEADER_BYTES + 10])
+    header, body = split_header(value)
+    epoch = read_avro({"type": "long"}, body[:10])
     while header not in control.state.layouts:
         if control.state.pipeline and control.state.pipeline.epochs[-1].number > epoch:
             return None
@@ -73,7 +74,7 @@ def _layout_of(value: bytes, control: ControlReader) -> Layout | None:
 
 
 def _plain_event(table: Table, layout: Layout, value: bytes) -> dict[str, Any]:
-    event = read_avro(layout.value_schema, value[HEADER_BYTES:])
+    event = read_avro(layout.value_schema, split_header(value)[1])
 
     def plain_row(row: dict[str, Any] | None, columns: Sequence[Column]) -> dict[str, Any] | None:
         if row is None:

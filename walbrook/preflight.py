@@ -4,30 +4,36 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from infra.jars import spark_home
 from infra.java import find_java
 from producer.checks import Finding, Severity, check_source
+from producer.layouts import registry_client
 from schemas.errors import UsageError
-from schemas.kafka import list_topics
+from schemas.kafka import Cluster, list_topics
 from schemas.settings import Settings
+from spark_apply.s3 import S3
 
 
 def findings(settings: Settings, *, applies: bool) -> list[Finding]:
     """Raises an error where a service cannot be reached at all."""
     found = [Finding(Severity.ERROR, message) for message in _on_this_machine(settings, applies)]
-    found += check_source(settings)
+    found += check_source(settings) if settings.source else []
+    registry_client(settings)
     if settings.kafka:
-        list_topics(settings.kafka)
+        list_topics(Cluster.at(settings.kafka, settings))
+    if applies and settings.is_lake_on_s3:
+        S3.of(settings).require_bucket(settings.lake_root)
     return found
 
 
 def _on_this_machine(settings: Settings, applies: bool) -> Iterator[str]:
     if applies or not settings.kafka:
         try:
-            find_java()
+            assert spark_home() and find_java()
         except UsageError as error:
             yield str(error)
     yield from _unwritable(settings.state_folder, "--state")
-    if applies and settings.lake:
+    if applies and settings.lake and not settings.is_lake_on_s3:
         yield from _unwritable(Path(settings.lake), "--lake")
 
 

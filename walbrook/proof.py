@@ -14,22 +14,27 @@ Listener = Callable[[str], None]
 
 
 def consistent_versions(
-    tables: str | Sequence[str] = (), *, url: str | None = None, timeout: float | None = None
+    tables: str | Sequence[str] = (),
+    *,
+    url: str | None = None,
+    pipeline: str | None = None,
+    timeout: float | None = None,
 ) -> Versions:
     """Versions of the lake tables that equal their sources at one LSN, which lies past all that is committed now."""
-    return find_versions(_client(url), _patterns(tables), timeout, lambda _: None)
+    return find_versions(_client(url, pipeline), _patterns(tables), timeout, lambda _: None)
 
 
 def verify(
     tables: str | Sequence[str] = (),
     *,
     url: str | None = None,
+    pipeline: str | None = None,
     timeout: float | None = None,
     repair: bool = False,
     limit: int = 20,
 ) -> Report:
     """Compares the lake tables with their sources, and names up to `limit` differences in each."""
-    return check_tables(_client(url), _patterns(tables), timeout, limit, lambda _: None, repair=repair)
+    return check_tables(_client(url, pipeline), _patterns(tables), timeout, limit, lambda _: None, repair=repair)
 
 
 def find_versions(client: Client, patterns: Sequence[str], timeout: float | None, listen: Listener) -> Versions:
@@ -67,8 +72,12 @@ def _updates(client: Client, path: str, body: Any, listen: Listener) -> Iterator
     raise UnreachableError("The pipeline stopped before it was done: start it, and try again.")
 
 
-def _client(url: str | None) -> Client:
-    return Client(load_settings({}), url or os.environ.get(f"{ENV_PREFIX}URL"))
+def _client(url: str | None, pipeline: str | None) -> Client:
+    return Client(
+        load_settings({}),
+        url or os.environ.get(f"{ENV_PREFIX}URL"),
+        pipeline or os.environ.get(f"{ENV_PREFIX}PIPELINE"),
+    )
 
 
 def _patterns(tables: str | Sequence[str]) -> list[str]:

@@ -8,6 +8,9 @@ from pydantic import BaseModel
 from infra.kafka_node import KafkaNode, node_folder
 from producer.postgres import public_dsn
 from producer.teardown import Removal, plan_removals
+from schemas.connectors import stored_connectors
+from schemas.errors import UsageError
+from schemas.kafka import Cluster
 from schemas.settings import Settings
 
 
@@ -23,8 +26,13 @@ class DropPlan(BaseModel):
         return cls(name=settings.name, source=public_dsn(settings.dsn), state=settings.state_folder, removals=described)
 
 
-def all_removals(settings: Settings, node: KafkaNode | None) -> list[Removal]:
-    removals = plan_removals(settings, node.address if node else settings.kafka)
+def all_removals(settings: Settings, kafka: Cluster | None, node: KafkaNode | None = None) -> list[Removal]:
+    if kafka and (others := stored_connectors(kafka, settings.name).keys() - {settings.name}):
+        raise UsageError(
+            f"The worker {settings.name} also has the pipelines {', '.join(sorted(others))}, whose slots nothing would "
+            "free: while it runs, drop each with --pipeline first."
+        )
+    removals = plan_removals(settings, kafka)
     if node:
         folder = node_folder(settings.state_folder)
 

@@ -2,35 +2,40 @@
 
 import logging
 import sys
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
+from rich.filesize import decimal as format_size
 from rich.table import Column, Table
 from rich.text import Text
 
 from infra.jars import JarSet, resolve
+from schemas.logs import LogFormatter, printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, TableState, TableStatus
 
 log = logging.getLogger(__name__)
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _COLOURS = {TableState.STREAMING: "green", TableState.ERRORED: "red", TableState.PAUSED: "blue"}
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
-class LogHandler(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        clock = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
         # Looked up each time: while progress bars show, Rich puts its own stream here.
-        print(clock, printable(record.getMessage()), file=sys.stderr)
-        if record.exc_info:
-            traceback.print_exception(*record.exc_info)
+        print(self.format(record), file=sys.stderr)
+
+
+def start_logging(settings: Settings) -> None:
+    handler = _LogHandler()
+    handler.setFormatter(LogFormatter(settings))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("walbrook", "producer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # It reports every failed attempt to connect; we say once that Kafka is away.
+    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
 
 
 def fetch_jars(jars: JarSet, settings: Settings) -> Path:
@@ -48,21 +53,28 @@ def fetch_jars(jars: JarSet, settings: Settings) -> Path:
 
 
 def status_table(tables: Iterable[TableStatus]) -> Table:
-    numbers = (Column(title, justify="right") for title in ("Rows", "Queued", "Rescued", "Copies"))
-    grid = Table(Column("Table", overflow="fold"), "State", *numbers, "Applied LSN", box=None, pad_edge=False)
+    titles = ("Rows", "Events/s", "Lag", "Queued", "Retention", "Rescued", "Copies")
+    numbers = (Column(title, justify="right") for title in titles)
+    grid = Table(Column("Table", overflow="fold"), "State", *numbers, box=None, pad_edge=False, collapse_padding=True)
     for table in tables:
-        rows = "" if table.rows is None else f"{table.rows:,}"
-        if table.state is TableState.SNAPSHOT and (copy := table.copying):
-            rows = f"{copy.rows:,} of ~{copy.expected_rows:,}" if copy.expected_rows else f"{copy.rows:,} so far"
         grid.add_row(
             Text(printable(str(table))),
             Text(table.state, _COLOURS.get(table.state, "yellow")),
-            rows,
-            *(f"{count:,}" for count in (table.queued_events, table.rescued_values, table.copies)),
-            table.applied_lsn or "",
+            "" if table.rows is None else f"{table.rows:,}",
+            f"{table.events_per_second:,.0f}",
+            duration(table.lag_seconds),
+            f"{table.queued_events:,} ({format_size(table.queued_bytes)})" if table.queued_events else "0",
+            "" if table.retention_seconds_left is None else duration(table.retention_seconds_left),
+            *(f"{count:,}" for count in (table.rescued_values, table.copies)),
         )
     return grid
 
 
+def duration(seconds: float) -> str:
+    unit, length = next(((unit, length) for unit, length in _UNITS if seconds >= 2 * length), ("s", 1))
+    return f"{seconds / length:.{int(seconds < 10)}f} {unit}"
+
+
 def headline(pipeline: PipelineStatus) -> str:
-    return f"Pipeline {pipeline.name}: lag {pipeline.lag_seconds:.1f} s, slot confirmed at {pipeline.confirmed_lsn}"
+    held = "" if pipeline.held_wal_bytes is None else f", {format_size(pipeline.held_wal_bytes)} of WAL held"
+    return f"Pipeline {pipeline.name} is {pipeline.state}: lag {duration(pipeline.lag_seconds)}{held}"

@@ -1,14 +1,34 @@
 """Whether the lake has reached a position."""
 
+from collections.abc import Mapping
+
 from schemas.errors import WalbrookError
 from schemas.lsn import Lsn, parse_lsn
-from schemas.status import PipelineStatus, TableState, TableStatus
+from schemas.status import PipelineState, PipelineStatus, Status, TableState, TableStatus
 
 _NAMED = 5
 
 
-def still_behind(pipeline: PipelineStatus, lsn: Lsn) -> str | None:
-    """What is worth waiting for, or None. Once only stopped tables are behind, this raises an error."""
+def all_still_behind(status: Status, goals: Mapping[str, Lsn]) -> str | None:
+    """What is worth waiting for, or None. Once only stopped tables and pipelines are behind, this raises an error."""
+    stopped = []
+    for pipeline in status.pipelines:
+        label = f"{pipeline.name}: " if len(status.pipelines) > 1 else ""
+        try:
+            if pipeline.state is PipelineState.STOPPED or (pipeline.error and pipeline.name not in goals):
+                raise WalbrookError(pipeline.error or "The pipeline is stopped: resume its connector.")
+            if pipeline.state is PipelineState.PAUSED:
+                raise WalbrookError("The pipeline is paused: resume its connector.")
+            if pipeline.name in goals and (behind := _still_behind(pipeline, goals[pipeline.name])):
+                return label + behind
+        except WalbrookError as error:
+            stopped.append(f"{label}{error}")
+    if stopped:
+        raise WalbrookError(" ".join(stopped))
+    return None
+
+
+def _still_behind(pipeline: PipelineStatus, lsn: Lsn) -> str | None:
     behind = [table for table in pipeline.tables if not table.has_reached(lsn)]
     stopped = [table for table in behind if table.state in (TableState.ERRORED, TableState.PAUSED)]
     if moving := [table for table in behind if table not in stopped]:

@@ -15,7 +15,9 @@ from pyspark.sql.avro.functions import from_avro
 from pyspark.sql.functions import expr
 
 from bench.spark_script import rival_session
-from spark_apply.session import consumer_options
+from schemas.kafka import Cluster
+from schemas.settings import Settings
+from spark_apply.java_kafka import consumer_options
 
 _CONVERSIONS = {
     "io.debezium.time.Date": "date_from_unix_date({})",
@@ -87,7 +89,9 @@ def _apply_batch(pool: ThreadPoolExecutor, batch: DataFrame, number: int) -> Non
 
 
 def follow(spark: SparkSession, kafka: str, prefix: str, trigger_seconds: str) -> None:
-    options = consumer_options(kafka, prefix) | {"minPartitions": str(spark.sparkContext.defaultParallelism)}
+    options = consumer_options(Cluster(kafka), prefix, Settings()) | {
+        "minPartitions": str(spark.sparkContext.defaultParallelism)
+    }
     with ThreadPoolExecutor(_THREADS) as pool:
         (
             spark.readStream.format("kafka")

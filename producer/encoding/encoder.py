@@ -88,18 +88,20 @@ def _column_plan(column: Column, dialect: Dialect) -> list[int]:
 class Encoder:
     """Turns rows of one shape into Avro. It keeps no state between calls, so threads can share it."""
 
-    def __init__(self, shape: Shape, dialect: Dialect) -> None:
-        self.shape, self.dialect = shape, dialect
-        columns, charset = shape.columns, charset_of(dialect.codec)
+    def __init__(self, shape: Shape, dialect: Dialect, fields: tuple[Column, ...] | None = None) -> None:
+        """`fields` are those that the source sends, if some of them are to be left out."""
+        self.shape, self.dialect, self.fields = shape, dialect, fields or shape.columns
+        columns, charset = self.fields, charset_of(dialect.codec)
+        place_of = {column.id: place for place, column in enumerate(columns)}
         names = [column.name.encode() for column in columns]
         plans = [_column_plan(column, dialect) + charset for column in columns]
 
         def indexes(chosen: tuple[Column, ...]) -> Ints:
-            return np.array([columns.index(column) for column in chosen], np.int64)
+            return np.array([place_of[column.id] for column in chosen], np.int64)
 
         self._plan = Plan(
             np.array(plans, np.int64).reshape(len(columns), values.CHARSET + len(charset)),
-            np.arange(len(columns), dtype=np.int64),
+            indexes(shape.columns),
             indexes(shape.key_columns),
             indexes(shape.identity),
             _as_array(b"".join(names)),
@@ -142,7 +144,7 @@ class Encoder:
         return text_size * self._growth + rows * self._row_overhead
 
     def _work(self, longest_text: int) -> Work:
-        width = len(self.shape.columns)
+        width = len(self.fields)
         return Work(
             new=np.zeros((width, 2), np.int64),
             old=np.zeros((width, 2), np.int64),
@@ -154,7 +156,7 @@ class Encoder:
         )
 
     def _result(self, out: Bytes, ends: Ints, work: Work) -> Encoded:
-        too_large = [self.shape.columns[index] for index in np.flatnonzero(work.too_large)]
+        too_large = [self.fields[index] for index in np.flatnonzero(work.too_large)]
         return Encoded(out[: ends[-1]].tobytes(), ends, int(work.rescued[0]), too_large)
 
 

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """How to write one table."""
 
     columns: Ints  # a row for each column, as `values` describes
-    every: Ints  # the indexes of all columns
+    every: Ints  # the indexes of all columns that are written
     key: Ints
     identity: Ints
     names: Bytes

@@ -97,6 +97,6 @@ def test_two_thousand_small_commits(database, new_pipeline):
     pipeline.flags += ["--lake-history", "0.005"]
     pipeline.start()
     database.run("delete from t where id = 1")
-    eventually(lambda: files_on_disk() < 500)
+    eventually(lambda: files_on_disk() < 900)  # the log keeps two spans between checkpoints, at four files a commit
     print(f"Once the history has passed: {files_on_disk()} on disk")
     assert pipeline.assert_equal("public")["t"]["copies"] == 1

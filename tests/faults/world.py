@@ -10,7 +10,7 @@ import psutil
 from confluent_kafka.admin import AdminClient
 
 from schemas.errors import WalbrookError
-from schemas.kafka import client_config
+from schemas.kafka import Cluster, client_config
 from tests.faults.bank import SETUP, TOTALS, Auditor, Teller, total
 from tests.support.database import Database
 from tests.support.pipeline import Pipeline, eventually
@@ -64,7 +64,7 @@ class World:
 
     @property
     def kafka(self):
-        return AdminClient(client_config(self.pipeline.status()["kafka"]))
+        return AdminClient(client_config(Cluster(self.pipeline.status()["kafka"])))
 
     def table(self, name):
         return self.pipeline.tables()["public", name]

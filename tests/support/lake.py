@@ -40,13 +40,13 @@ class SourceRows:
         return cls(names, delimiters, tuple(tuple(None if c is None else c.decode() for c in row) for row in cells))
 
 
-def query_lake(path, query="select * from t", version=None):
-    return pa.table(QueryBuilder().register("t", DeltaTable(path, version=version)).execute(query).read_all())
+def query_lake(path, query="select * from t", version=None, storage=None):
+    return pa.table(QueryBuilder().register("t", DeltaTable(path, version, storage)).execute(query).read_all())
 
 
 class LakeRows:
-    def __init__(self, path, version=None):
-        fields = json.loads(DeltaTable(path, version=version).schema().to_json())["fields"]
+    def __init__(self, path, version=None, storage=None):
+        fields = json.loads(DeltaTable(path, version, storage).schema().to_json())["fields"]
         own = fields[: [field["name"] for field in fields].index("_rescued_data")]
         self.types = {
             field["metadata"].get("source_name", field["name"]): kind
@@ -55,7 +55,7 @@ class LakeRows:
             for field in own
             for kind in [field["type"]]
         }
-        table = query_lake(path, version=version)
+        table = query_lake(path, version=version, storage=storage)
         self.rescued = [json.loads(text) if text else {} for text in table["_rescued_data"].to_pylist()]
         columns = [map(comparable, table[field["name"]].to_pylist()) for field in own]
         self.rows = Counter(zip(*columns, (frozenset(texts.items()) for texts in self.rescued), strict=True))

@@ -42,24 +42,24 @@ class Pipeline:
         self.flags = ["--source", database.dsn, "--lake", str(self.lake), "--tables", tables, "--name", self.name]
         self.flags += ["--state", str(home / "state"), "--listen", self.address, *map(str, flags)]
         self.flags += ["--kafka", kafka] if kafka else []
-        self.process = None
-        self._client = Client(Settings(), self.address)
+        self.process = self.storage = None
+        self.client = Client(Settings(), self.address)
         self._groups = []
 
-    def spawn(self, command):
+    def spawn(self, command, env=None):
         """In a process group of its own, which `close` ends."""
         with self.log.open("ab") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, cwd=self.home)
+            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, cwd=self.home, env=env)
         self._groups.append(process)
         return process
 
-    def start(self, command="run"):
-        self.process = self.spawn([WALBROOK, command, *self.flags])
+    def start(self, command="run", program=WALBROOK, env=None):
+        self.process = self.spawn([program, command, *self.flags], env)
 
         def is_up():
             assert self.process.poll() is None, self.log.read_text()
             with suppress(UnreachableError):
-                return self._client.status()
+                return self.client.status()
 
         eventually(is_up)
         return self
@@ -84,7 +84,7 @@ class Pipeline:
         return done.stdout
 
     def wait(self):
-        wait_for_lake(self._client, PATIENCE)
+        wait_for_lake(self.client, PATIENCE)
 
     def settle(self):
         """Like `wait`, where some tables may be stopped."""
@@ -96,10 +96,10 @@ class Pipeline:
         return verify(tables, url=self.address, timeout=PATIENCE, **options)
 
     def change_tables(self, action, patterns):
-        self._client.request("POST", f"/tables/{action}", {"tables": patterns})
+        self.client.request("POST", f"/tables/{action}", {"tables": patterns})
 
     def status(self):
-        return self._client.request("GET", "/status")["pipelines"][0]
+        return self.client.request("GET", "/status")["pipelines"][0]
 
     def tables(self):
         return {(table["schema"], table["table"]): table for table in self.status()["tables"]}
@@ -108,7 +108,7 @@ class Pipeline:
         if table["state"] != "STREAMING":
             return f"{display_name(table['schema'], table['table'])} is {table['state']}: {table['error']}"
         source = SourceRows.read(self.database.connection, table["schema"], table["table"])
-        return LakeRows(table["path"]).difference_from(source)
+        return LakeRows(table["path"], storage=self.storage).difference_from(source)
 
     def assert_equal(self, schema):
         """Waits, and compares every table of the schema. Gives their status by name."""

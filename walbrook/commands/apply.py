@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from infra import spark
-from infra.jars import SPARK
+from infra.jars import spark_home, spark_jars
 from infra.java import find_java
 from infra.kafka_node import running_address
 from schemas.errors import UnreachableError
@@ -24,13 +24,13 @@ def apply(
     ] = False,
 ) -> None:
     """Run only the apply job: Kafka to Delta."""
-    assert settings.lake_root and find_java()
+    assert settings.lake_root and spark_home() and find_java()
     kafka = settings.kafka or running_address(settings.state_folder)
     if kafka is None:
         raise UnreachableError(
             f"No Kafka node runs in {settings.state_folder}: start `walbrook produce`, or give --kafka."
         )
-    jars = fetch_jars(SPARK, settings)
+    jars = [fetch_jars(each, settings) for each in spark_jars(settings)]
     if print_submit:
         print(shlex.join(spark.submit_command(settings, kafka, jars)))
         return

@@ -6,9 +6,9 @@ import json
 import typer
 
 from schemas.errors import UsageError, WalbrookError
+from schemas.logs import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
 from walbrook.options import AsJson, with_settings
-from walbrook.terminal import printable
 
 
 @with_settings(*SIMPLE_SETTINGS)
@@ -20,6 +20,7 @@ def check(settings: Settings, as_json: AsJson = False) -> None:
     from producer.checks import Severity
     from walbrook.preflight import findings
 
+    assert settings.dsn
     found = findings(settings, applies=True)
     severities = {finding.severity for finding in found}
     if as_json:

@@ -8,11 +8,12 @@ import typer
 
 from infra.jars import KAFKA
 from infra.kafka_node import KafkaNode, stored_address
-from schemas.errors import UsageError, WalbrookError
+from schemas.errors import NotFoundError, UsageError, WalbrookError
+from schemas.logs import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
 from walbrook.client import Client, NotRunningError
-from walbrook.options import Url, with_settings
-from walbrook.terminal import fetch_jars, printable
+from walbrook.options import PipelineName, Url, with_settings
+from walbrook.terminal import fetch_jars
 
 if TYPE_CHECKING:
     from walbrook.removal import DropPlan
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 def drop(
     settings: Settings,
     url: Url = None,
+    pipeline: PipelineName = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
 ) -> None:
@@ -29,10 +31,15 @@ def drop(
 
     A running pipeline is stopped first. For one that is not running, give the settings that it ran with.
     """
+    from schemas.kafka import Cluster
     from walbrook.removal import DropPlan, all_removals
 
-    client = Client(settings, url)
-    if plan := _plan_of_running(settings, client, is_named=url is not None):
+    client = Client(settings, url, pipeline or (settings.name if "name" in settings.model_fields_set else None))
+    if pipeline:
+        plan: DropPlan | None = DropPlan.model_validate(client.request("GET", "/drop"))
+    else:
+        plan = _plan_of_running(settings, client, is_named=url is not None)
+    if plan:
         if _is_agreed(plan, yes, dry_run):
             client.request("POST", "/drop")
             print("Dropped.")
@@ -42,7 +49,8 @@ def drop(
         node = None
         if not settings.kafka and stored_address(settings.state_folder):
             node = stack.enter_context(closing(KafkaNode(settings.state_folder, fetch_jars(KAFKA, settings))))
-        removals = all_removals(settings, node)
+        address = node.address if node else settings.kafka
+        removals = all_removals(settings, Cluster.at(address, settings) if address else None, node)
         if _is_agreed(DropPlan.of(settings, removals), yes, dry_run):
             for removal in removals:
                 removal.carry_out()
@@ -56,17 +64,18 @@ def _plan_of_running(settings: Settings, client: Client, *, is_named: bool) -> D
 
     try:
         plan = DropPlan.model_validate(client.request("GET", "/drop"))
+    except NotFoundError:
+        if is_named or not settings.source:
+            raise
+        return None
     except NotRunningError:
         if settings.source:
             return None
         raise UsageError(
             "The pipeline is not running: give the --source, --name and --state that it ran with."
         ) from None
-    given = settings.model_fields_set
-    differs = (
-        (settings.source and public_dsn(settings.dsn) != plan.source)
-        or ("name" in given and settings.name != plan.name)
-        or (settings.state and settings.state != plan.state)
+    differs = (settings.source and public_dsn(settings.dsn) != plan.source) or (
+        settings.state and settings.state != plan.state
     )
     if differs and is_named:
         raise UsageError(f"--url is the pipeline {plan.name} of {plan.source}, which the other settings are not.")

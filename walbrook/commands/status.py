@@ -4,33 +4,40 @@ from datetime import UTC, datetime
 
 import typer
 from rich.console import Console
+from rich.filesize import decimal as format_size
 
 from schemas.errors import WalbrookError
+from schemas.logs import printable
 from schemas.settings import Settings
-from schemas.status import PipelineStatus, ProblemStatus, TableState
+from schemas.status import PipelineStatus, ProblemStatus, TableState, TableStatus
 from walbrook.client import Client
-from walbrook.options import AsJson, Url, with_settings
-from walbrook.terminal import headline, printable, status_table
+from walbrook.options import AsJson, PipelineName, Url, with_settings
+from walbrook.terminal import duration, headline, status_table
 
 
 @with_settings()
-def status(settings: Settings, url: Url = None, as_json: AsJson = False) -> None:
+def status(settings: Settings, url: Url = None, pipeline: PipelineName = None, as_json: AsJson = False) -> None:
     """Show each table's state and position.
 
     Exits 1 if a table is stopped, or the producer has a fault.
     """
-    report = Client(settings, url).status()
+    report = Client(settings, url, pipeline).status()
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
-        for pipeline in report.pipelines:
-            _show(pipeline)
-    if any(pipeline.error or any(table.error for table in pipeline.tables) for pipeline in report.pipelines):
+        for each in report.pipelines:
+            _show(each)
+        if not report.pipelines:
+            print("The worker has no pipeline.")
+    if any(each.error or any(table.error for table in each.tables) for each in report.pipelines):
         raise typer.Exit(WalbrookError.exit_status)
 
 
 def _show(pipeline: PipelineStatus) -> None:
     print(headline(pipeline))
+    positions = {"written": pipeline.written_lsn, "flushed": pipeline.cut_lsn, "applied": pipeline.applied_lsn}
+    positions["slot confirmed"] = pipeline.confirmed_lsn
+    print("Positions:", ", ".join(f"{name} {lsn or 'none'}" for name, lsn in positions.items()))
     if pipeline.problem or pipeline.waiting:
         print(printable(pipeline.waiting or _describe(pipeline.problem)))
     console = Console()
@@ -38,8 +45,16 @@ def _show(pipeline: PipelineStatus) -> None:
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
         copied = f"Its newest copy began because {table.copy_reason}." if is_copied_again else None
-        if note := _describe(table.problem) or table.waiting or copied:
+        if note := _describe(table.problem) or table.waiting or _progress(table) or copied:
             print(printable(f"{table}: {note}"))
+
+
+def _progress(table: TableStatus) -> str:
+    if not (copy := table.copying) or table.state is not TableState.SNAPSHOT:
+        return ""
+    rows = f"{copy.rows:,} of about {copy.expected_rows:,}" if copy.expected_rows else f"{copy.rows:,}"
+    left = "" if copy.seconds_left is None else f", {duration(copy.seconds_left)} left"
+    return f"Copied {rows} rows ({format_size(copy.bytes)}){left}, since {table.copy_reason}."
 
 
 def _describe(problem: ProblemStatus | None) -> str:

@@ -7,17 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
+from schemas.logs import printable
 from schemas.settings import Settings
 from walbrook.client import Client
-from walbrook.options import AsJson, Url, with_settings
-from walbrook.terminal import printable
+from walbrook.options import AsJson, PipelineName, Url, with_settings
 
 
-@with_settings("kafka", "name")
+@with_settings("kafka", "kafka_options", "name")
 def tail(
     settings: Settings,
     names: Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")] = None,
     url: Url = None,
+    pipeline: PipelineName = None,
     as_json: AsJson = False,
     from_start: Annotated[bool, typer.Option("--from-start", help="Begin with the oldest event in Kafka.")] = False,
     follow: Annotated[bool, typer.Option(help="Keep waiting for new events.")] = True,
@@ -30,12 +31,14 @@ def tail(
     \b
     walbrook tail shop.orders --from-start --no-follow --json
     """
+    from schemas.kafka import Cluster
     from walbrook.event_feed import read_events
 
-    kafka, name = settings.kafka, settings.name
-    if url or not kafka:
-        pipeline = Client(settings, url).pipeline()
-        kafka, name = pipeline.kafka, pipeline.name
+    address, name = settings.kafka, pipeline or settings.name
+    if url or not address:
+        running = Client(settings, url, pipeline).pipeline()
+        address, name = running.kafka, running.name
+    kafka = Cluster.at(address, settings)
     with suppress(KeyboardInterrupt):
         for event in islice(
             read_events(kafka, name, names or [], from_start=from_start or not follow, follow=follow), limit

@@ -10,14 +10,15 @@ import typer
 from rich.text import Text
 
 from schemas.errors import WalbrookError
+from schemas.logs import printable
 from schemas.names import split_patterns
 from schemas.settings import Settings
 from walbrook.client import Client
 from walbrook.comparison.result import Comparison, Difference
-from walbrook.options import AsJson, Url, with_settings
+from walbrook.options import AsJson, PipelineName, Url, with_settings
 from walbrook.proof import Listener, check_tables, find_versions
 from walbrook.reports import TableReport, Verdict
-from walbrook.terminal import messages, printable
+from walbrook.terminal import messages
 
 _SLOW_SECONDS = 5
 _Names = Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")]
@@ -29,6 +30,7 @@ def verify(
     settings: Settings,
     names: _Names = None,
     url: Url = None,
+    pipeline: PipelineName = None,
     as_json: AsJson = False,
     repair: Annotated[
         bool, typer.Option("--repair", help="Copy the tables that differ again, and check them.")
@@ -42,7 +44,7 @@ def verify(
     """
     with _spinner() as listen:
         patterns = split_patterns(",".join(names or ()))
-        report = check_tables(Client(settings, url), patterns, timeout, limit, listen, repair=repair)
+        report = check_tables(Client(settings, url, pipeline), patterns, timeout, limit, listen, repair=repair)
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
@@ -58,14 +60,19 @@ def verify(
 
 @with_settings()
 def versions(
-    settings: Settings, names: _Names = None, url: Url = None, as_json: AsJson = False, timeout: _Timeout = None
+    settings: Settings,
+    names: _Names = None,
+    url: Url = None,
+    pipeline: PipelineName = None,
+    as_json: AsJson = False,
+    timeout: _Timeout = None,
 ) -> None:
     """Give the versions of the lake tables that agree at one LSN, for joins.
 
     They hold all that was committed before now. Exits 1 if one of the tables is stopped.
     """
     with _spinner() as listen:
-        found = find_versions(Client(settings, url), split_patterns(",".join(names or ())), timeout, listen)
+        found = find_versions(Client(settings, url, pipeline), split_patterns(",".join(names or ())), timeout, listen)
     if as_json:
         print(found.model_dump_json(indent=2))
         return

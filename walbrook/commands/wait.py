@@ -10,8 +10,8 @@ from schemas.errors import UnreachableError, WalbrookError
 from schemas.lsn import Lsn, format_lsn
 from schemas.settings import Settings
 from walbrook.client import COMMAND_SECONDS, Client, NotRunningError
-from walbrook.options import Url, with_settings
-from walbrook.waiting import still_behind
+from walbrook.options import PipelineName, Url, with_settings
+from walbrook.waiting import all_still_behind
 
 _POLL_SECONDS = 0.05
 # So that `walbrook run & walbrook wait` works.
@@ -22,23 +22,28 @@ _START_SECONDS = 5
 def wait(
     settings: Settings,
     url: Url = None,
+    pipeline: PipelineName = None,
     timeout: Annotated[float | None, typer.Option(min=0, help="Give up after this many seconds.")] = None,
 ) -> None:
     """Wait until all that was committed before now is in the lake.
 
     That includes DDL and new tables. Exits 1 on a timeout, and for a stopped table once the others have caught up.
     """
-    print(f"The lake has everything up to {format_lsn(wait_for_lake(Client(settings, url), timeout))}.")
+    goals = wait_for_lake(Client(settings, url, pipeline), timeout)
+    for name, lsn in goals.items():
+        print(f"The lake has everything{f' of {name}' * (len(goals) > 1)} up to {format_lsn(lsn)}.")
+    if not goals:
+        print("The worker has no pipeline.")
 
 
-def wait_for_lake(client: Client, timeout: float | None) -> Lsn:
+def wait_for_lake(client: Client, timeout: float | None) -> dict[str, Lsn]:
     began = time.monotonic()
     deadline = began + (math.inf if timeout is None else timeout)
     goal = None
     while True:
         try:
             goal = goal or client.barrier(min(max(deadline - time.monotonic(), 1), COMMAND_SECONDS))
-            behind = still_behind(client.pipeline(), goal)
+            behind = all_still_behind(client.status(), goal)
         except NotRunningError:
             if goal or time.monotonic() > min(began + _START_SECONDS, deadline):
                 raise

@@ -4,6 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from producer.subject import Subject
+from schemas.settings import Settings
 from walbrook.comparison.lake import Lake, LakeError
 from walbrook.comparison.naming import name_differences
 from walbrook.comparison.ranges import plan_ranges
@@ -14,10 +15,10 @@ from walbrook.comparison.settling import settle
 from walbrook.comparison.sides import LakeSide, SourceSide
 
 
-def compare(subject: Subject, scanner: Scanner, most_named: int) -> Comparison:
+def compare(subject: Subject, scanner: Scanner, most_named: int, settings: Settings) -> Comparison:
     try:
         with TemporaryDirectory() as scratch:
-            return _compare_rows(subject, scanner, Lake(subject, Path(scratch)), most_named)
+            return _compare_rows(subject, scanner, Lake(subject, settings, Path(scratch)), most_named)
     except LakeError as error:
         return Comparison(problem=str(error), is_complete=False)
 

@@ -15,7 +15,11 @@ from producer.postgres import first_line
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
 from schemas.kernel import Ints
+from schemas.names import S3_SCHEME
+from schemas.settings import Settings
 from spark_apply.lake_schema import delta_schema
+from spark_apply.s3 import S3
+from spark_apply.table_folder import folder_at
 from walbrook.comparison.resized import resized_files, with_true_sizes
 from walbrook.comparison.rows import arrow_schema
 
@@ -36,15 +40,19 @@ def _reading() -> Iterator[None]:
 
 
 class Lake:
-    def __init__(self, subject: Subject, scratch: Path) -> None:
+    def __init__(self, subject: Subject, settings: Settings, scratch: Path) -> None:
         self._schema = arrow_schema(subject.shape)
         self.damage = None
         with _reading():
-            self._table = DeltaTable(subject.path, version=subject.version)
-            if resized := resized_files(self._table, folder := Path(subject.path)):
+            options = S3.of(settings).for_deltalake if subject.path.startswith(S3_SCHEME) else None
+            self._table = DeltaTable(subject.path, version=subject.version, storage_options=options)
+            if resized := resized_files(self._table, folder_at(subject.path, settings)):
                 self.damage = f"The file {resized[0]['path']} is not the one that was committed."
-                self._table = with_true_sizes(folder, subject.version, resized, scratch)
+            if resized and not options:
+                self._table = with_true_sizes(Path(subject.path), subject.version, resized, scratch)
             stored = json.loads(self._table.schema().to_json())
+        if resized and options:  # S3 has no links, with which to read it all the same
+            raise LakeError(self.damage)
         for found, wanted in zip_longest(_columns(stored), _columns(delta_schema(subject.shape)), fillvalue="nothing"):
             if found != wanted:
                 raise LakeError(f"The lake table's columns differ: it has {found} where {wanted} belongs.")

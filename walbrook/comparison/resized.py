@@ -8,8 +8,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 from deltalake import DeltaTable
 
+from spark_apply.table_folder import TableFolder
 
-def resized_files(table: DeltaTable, folder: Path) -> list[dict[str, Any]]:
+
+def resized_files(table: DeltaTable, folder: TableFolder) -> list[dict[str, Any]]:
     """An action for each, that adds it with the size that it has."""
     files = pa.table(table.get_add_actions())
     # Python cannot hold every date in the statistics.
@@ -24,7 +26,7 @@ def resized_files(table: DeltaTable, folder: Path) -> list[dict[str, Any]]:
             "dataChange": True,
         }
         for file in files.to_pylist()
-        if (size := (folder / unquote(file["path"])).stat().st_size) != file["size_bytes"]
+        if (size := folder.info(unquote(file["path"])).size) not in (None, file["size_bytes"])
     ]
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
+from schemas.decoding import Mask
 from schemas.kernel import Ints
 from walbrook.comparison.canonical import exact_digests
-from walbrook.comparison.screening import Mask
 from walbrook.comparison.sides import Side
 
 MOST_ROWS_KEPT = 500_000

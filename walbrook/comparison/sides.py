@@ -15,12 +15,12 @@ from producer.source import Name
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
 from schemas.columns import Column, ColumnType, Kind, Shape
+from schemas.decoding import Mask
 from schemas.kernel import Ints
 from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import Ranges
 from walbrook.comparison.rows import arrow_schema
 from walbrook.comparison.scanner import Scanner
-from walbrook.comparison.screening import Mask
 
 _BATCH_BYTES = 1 << 20
 _RANGE = Column(0, "range", ColumnType(Kind.INTEGER))

@@ -11,7 +11,6 @@ from producer.pins import Pinned
 from producer.service import Producer
 from schemas.errors import UnreachableError, WalbrookError
 from schemas.lsn import format_lsn
-from schemas.settings import Settings
 from schemas.status import TableState, TableStatus
 from walbrook.reports import TableReport, TableVersion, Update, Verdict, Versions
 from walbrook.verifying.worker import Outcome, compare_apart
@@ -25,8 +24,8 @@ _STOPPED = (TableState.ERRORED, TableState.PAUSED)
 class Coordinator:
     """Serves one call. `timeout` bounds the waiting for the lake, and not the comparing."""
 
-    def __init__(self, settings: Settings, producer: Producer, patterns: Sequence[str], timeout: float | None) -> None:
-        self._settings = settings
+    def __init__(self, producer: Producer, patterns: Sequence[str], timeout: float | None) -> None:
+        self._settings = producer.settings
         self._producer = producer
         self._patterns = patterns
         self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -112,7 +111,7 @@ class Coordinator:
         while True:
             self._tables = self._producer.statuses(self._tables)
             moving = [each for each in self._tables.values() if each.state not in (TableState.STREAMING, *_STOPPED)]
-            if not moving or time.monotonic() > self._deadline:
+            if not moving or time.monotonic() > self._deadline or self._producer.ended.done():
                 return
             yield Update(doing=describe_tables(moving))
             time.sleep(0.2)
@@ -129,5 +128,7 @@ class Coordinator:
         return Update(doing=delay)
 
     def _check_time(self, delay: str) -> None:
+        if self._producer.ended.done():
+            raise UnreachableError("The pipeline stopped before it was done: start it, and try again.")
         if time.monotonic() > self._deadline:
             raise (UnreachableError if self._producer.problem else WalbrookError)(f"The time is up. {delay}")

@@ -28,8 +28,10 @@ from producer.source import Heap, Name
 from producer.subject import Subject
 from schemas.control import Range
 from schemas.errors import WalbrookError
+from schemas.names import S3_SCHEME
 from schemas.settings import Settings
-from spark_apply.table_folder import TableFolder
+from spark_apply.s3 import S3
+from spark_apply.table_folder import folder_at
 from walbrook.comparison.result import Comparison
 
 
@@ -103,16 +105,27 @@ def _was_altered(settings: Settings, readers: SnapshotReaders, subject: Subject)
         return _layout(settings, then, subject) != _layout(settings, now, subject)
 
 
+def _why_unseen(settings: Settings, path: str) -> str | None:
+    unseen = f"The lake at {path} cannot be seen from the producer's machine."
+    if not path.startswith(S3_SCHEME):
+        return None if Path(path).parent.parent.exists() else unseen
+    try:
+        S3.of(settings).require_bucket(path)
+    except WalbrookError as error:
+        return f"{unseen} {error}"
+    return None
+
+
 def _judge(settings: Settings, readers: SnapshotReaders, subject: Subject, most_named: int) -> Outcome:
     from walbrook.comparison.compare import compare  # the parent has no use for Arrow
 
-    if not Path(subject.path).parent.parent.exists():
-        return Outcome(obstacle=f"The lake at {subject.path} cannot be seen from the producer's machine.")
+    if obstacle := _why_unseen(settings, subject.path):
+        return Outcome(obstacle=obstacle)
     try:
-        outcome = Outcome(comparison=compare(subject, _Scanner(settings, readers, subject), most_named))
+        outcome = Outcome(comparison=compare(subject, _Scanner(settings, readers, subject), most_named, settings))
     except (psycopg.Error, WalbrookError) as error:
         outcome = Outcome(obstacle=str(diagnose(error)))
-    if outcome.is_equal and TableFolder(Path(subject.path)).was_changed_by_others(subject.version):
+    if outcome.is_equal and folder_at(subject.path, settings).was_changed_by_others(subject.version):
         return Outcome(obstacle="Someone else has changed the lake table since.")
     if not outcome.is_equal and _was_altered(settings, readers, subject):
         return Outcome(obstacle="It was altered or truncated meanwhile.")

@@ -1,12 +1,14 @@
 """Tells the user of a running pipeline what its tables are doing."""
 
 import logging
+from collections.abc import Collection
 
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from schemas.logs import pipeline_name, printable
 from schemas.status import PipelineStatus, TableState, TableStatus
-from walbrook.terminal import messages, printable
+from walbrook.terminal import messages
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +37,16 @@ class Watcher:
             disable=not messages.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
-        self._states: dict[str, TableState] = {}
+        self._states: dict[tuple[str, str], TableState] = {}
 
-    def show(self, pipeline: PipelineStatus) -> None:
-        self._show_copies([table for table in pipeline.tables if table.state in _COPYING])
-        for table in pipeline.tables:
-            if self._states.get(table.path) != table.state:
-                self._announce(table)
-        self._states = {table.path: table.state for table in pipeline.tables}
+    def show(self, pipelines: Collection[PipelineStatus]) -> None:
+        tables = {(pipeline.name, table.path): table for pipeline in pipelines for table in pipeline.tables}
+        self._show_copies([table for table in tables.values() if table.state in _COPYING])
+        for key, table in tables.items():
+            if self._states.get(key) != table.state:
+                with pipeline_name.set(key[0]):
+                    self._announce(table)
+        self._states = {key: table.state for key, table in tables.items()}
 
     def close(self) -> None:
         self._show_copies([])

@@ -14,7 +14,9 @@ _HEALTHY_SECONDS = 20
 
 
 class Keeper:
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Child, *, gives_up: bool = True) -> None:
+        """With `gives_up`, a child that reports bad usage is not started again."""
+        self._gives_up = gives_up
         self._child = child
         self._backoff = Backoff()
         self._started_at = time.monotonic()
@@ -29,7 +31,7 @@ class Keeper:
         child = self._child
         child.trim_log()
         exit_status = child.process.poll()
-        if exit_status == UsageError.exit_status:
+        if exit_status == UsageError.exit_status and self._gives_up:
             raise UsageError(child.last_words)
         if exit_status is None:
             if time.monotonic() > self._started_at + _HEALTHY_SECONDS:

@@ -1,0 +1,51 @@
+"""A table's status, as far as the control topic tells it."""
+
+import time
+
+from producer.progress import applied_lsn, problem_of, state_of
+from schemas.control import Arrival, Table
+from schemas.control_state import ControlState
+from schemas.lsn import format_lsn
+from schemas.settings import Settings
+from schemas.status import CopyStatus, ProblemStatus, TableStatus
+
+
+def oldest_queued(table: Table, control: ControlState) -> Arrival | None:
+    ack = control.acks.get(table.oid)
+    applied = max(ack.cut if ack else 0, table.start.cut)
+    return next((each for each in control.positions[table.oid].backlog if each.cut > applied), None)
+
+
+def table_status(settings: Settings, table: Table, control: ControlState) -> TableStatus:
+    ack, position, lsn = control.acks.get(table.oid), control.positions[table.oid], applied_lsn(table, control)
+    current = ack if ack and ack.generation == table.generation else None
+    applied, problem, oldest = current or table.start, problem_of(table, control), oldest_queued(table, control)
+    copying = None
+    if copies := table.live_copies.values():
+        copying = CopyStatus(
+            rows=sum(copy.rows for copy in copies),
+            expected_rows=sum(copy.expected_rows for copy in copies),
+            bytes=sum(copy.size for copy in copies),
+        )
+    return TableStatus(
+        schema=table.schema,
+        table=table.name,
+        oid=table.oid,
+        state=state_of(table, control),
+        path=current.path if current else f"{settings.lake or '<lake>'}/{table.path}",
+        topic=table.topic,
+        applied_lsn=None if lsn is None else format_lsn(lsn),
+        version=ack.version if ack else None,
+        rows=ack.rows if ack else None,
+        events=position.events,
+        lag_seconds=round(max(time.time() - oldest.committed_at, 0), 3) if oldest else 0,
+        queued_events=position.events - applied.events,
+        queued_bytes=position.size - applied.size,
+        rescued_values=position.rescued - table.start.rescued,
+        copies=table.copies,
+        copy_reason=table.reason,
+        copying=copying,
+        waiting=table.waiting,
+        error=str(problem) if problem and problem.is_stopping else None,
+        problem=ProblemStatus.of(problem),
+    )

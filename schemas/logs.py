@@ -1,0 +1,35 @@
+"""The form of a line in the log, in both stages."""
+
+import json
+import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+from schemas.settings import Settings
+
+# Of the pipeline that this thread works for.
+pipeline_name = ContextVar[str | None]("pipeline_name", default=None)
+
+
+def printable(text: str) -> str:
+    """Names and errors come from the database, so none of their characters may act on a terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+class LogFormatter(logging.Formatter):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def format(self, record: logging.LogRecord) -> str:
+        pipeline = getattr(record, "pipeline", pipeline_name.get())
+        trace = self.formatException(record.exc_info) if record.exc_info else None
+        if self._settings.log_format == "json":
+            fields = {"time": datetime.fromtimestamp(record.created, UTC).isoformat(), "level": record.levelname}
+            fields |= {"logger": record.name, "message": record.getMessage()}
+            return json.dumps(
+                fields | {key: value for key, value in (("pipeline", pipeline), ("trace", trace)) if value}
+            )
+        label = "" if pipeline in (None, self._settings.name) else f"[{pipeline}] "
+        line = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {label}{printable(record.getMessage())}"
+        return f"{line}\n{trace}" if trace else line

@@ -1,0 +1,68 @@
+"""Two workers of one name, and an apply job apart."""
+
+import os
+import signal
+from contextlib import closing
+
+import httpx
+
+from tests.support.database import Database
+from tests.support.pipeline import WALBROOK, Pipeline, eventually, walbrook
+
+
+def leads(worker):
+    return "walbrook_worker_leading{" in (
+        text := httpx.get(f"http://{worker.address}/metrics", trust_env=False).text
+    ) and any(line.startswith("walbrook_worker_leading{") and line.endswith("1.0") for line in text.splitlines())
+
+
+def test_a_second_worker_stands_by_and_takes_over(services, database, new_pipeline, tmp_path_factory):
+    database.run("create table t (id serial primary key); create table u (id int primary key)")
+    flags = ["--takeover-timeout", 4, "--stall-timeout", 4, "--secret-variables", "SHOP"]
+    environment = os.environ | {"SHOP": database.password}
+    first = new_pipeline("public.t", *flags).start("produce", env=environment)
+    first.spawn([WALBROOK, "apply", *first.flags])
+    with closing(Pipeline(database, services.kafka, tmp_path_factory.mktemp("second"), "public.t", *flags)) as second:
+        second.start("produce", env=environment)
+        assert (leads(first), leads(second)) == (True, False)
+        with closing(Database(services.admin_dsn)) as other:
+            other.run("create table t (id int primary key)")
+            mistaken = walbrook(
+                "produce", *first.flags, "--listen", "127.0.0.2:" + first.address[10:], "--source", other.dsn
+            )
+        assert (mistaken.returncode, "another database" in mistaken.stderr) == (2, True), mistaken.stderr
+
+        # The one that stands by passes requests on.
+        info, name = database.connection.info, f"{database.name}-u"
+        config = {
+            "connector.class": "Walbrook",
+            "database.hostname": info.host,
+            "database.port": info.port,
+            "tables": "u",
+        }
+        config |= {"database.user": info.user, "database.dbname": info.dbname, "database.password": "${env:SHOP}"}
+        second.client.request("POST", "/connectors", {"name": name, "config": config})
+
+        def assert_flows(worker):
+            database.run("with new as (insert into t default values returning id) insert into u select id from new")
+            worker.wait()
+            tables = [table for each in worker.client.status().pipelines for table in each.tables]
+            assert [(table.copies, worker.difference(table.model_dump())) for table in tables] == [(1, None)] * 2
+
+        assert_flows(second)
+        assert second.verify(pipeline=name).ok
+
+        os.kill(first.process.pid, signal.SIGSTOP)
+        eventually(lambda: leads(second))
+        assert_flows(second)
+        os.kill(first.process.pid, signal.SIGCONT)
+        eventually(lambda: "Standing by" in first.log.read_text())
+        assert_flows(first)
+
+        second.close()
+        eventually(lambda: leads(first))
+        assert_flows(first)
+        second.start("produce", env=environment)
+        first.stop()
+        eventually(lambda: leads(second))
+        assert_flows(second)

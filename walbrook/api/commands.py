@@ -1,0 +1,138 @@
+"""The routes behind the `walbrook` commands and the status page."""
+
+from collections.abc import AsyncIterator, Generator
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from producer.diagnosis import diagnose
+from schemas.errors import UnreachableError, UsageError, WalbrookError
+from schemas.lsn import format_lsn
+from schemas.setting_types import Patterns
+from schemas.status import Status
+from walbrook.api.worker import ThisWorker, Worker
+from walbrook.client import COMMAND_SECONDS
+from walbrook.removal import DropPlan
+from walbrook.reports import Update
+from walbrook.verifying.coordinator import Coordinator
+from walbrook.worker.meter import Moment
+from walbrook.worker.pipeline import Pipeline
+
+router = APIRouter()
+
+
+class _Patience(BaseModel):
+    seconds: float = Field(COMMAND_SECONDS, gt=0, le=COMMAND_SECONDS)
+
+
+class _Choice(BaseModel):
+    tables: Patterns = Field(min_length=1)
+
+
+class _Move(_Choice):
+    to: str
+
+
+class _Inquiry(BaseModel):
+    tables: Patterns = ()
+    timeout: float | None = Field(None, ge=0)
+    limit: int = Field(20, ge=0, le=10_000)
+
+
+def _one_or_all(worker: Worker, pipeline: str | None) -> list[Pipeline]:
+    return [worker.pipelines[pipeline]] if pipeline else list(worker.pipelines)
+
+
+@router.get("/status")
+def status(worker: ThisWorker, pipeline: str | None = None) -> Status:
+    """What `status --json` prints."""
+    chosen = _one_or_all(worker, pipeline)
+    if len(chosen) == 1 and chosen[0].is_own and chosen[0].is_starting:
+        assert chosen[0].producer  # for its error
+    return Status(pipelines=list(map(worker.status_of, chosen)))
+
+
+@router.get("/history")
+def history(worker: ThisWorker, since: float = 0) -> dict[str, list[Moment]]:
+    """Each pipeline's lag and rate over the last half hour, or after the time `since`."""
+    return {each.name: [at for at in each.meter.history.copy() if at.time > since] for each in worker.pipelines}
+
+
+@router.post("/barrier")
+def barrier(worker: ThisWorker, patience: _Patience, pipeline: str | None = None) -> dict[str, str]:
+    """For each running pipeline, a position past all that is committed now."""
+    running = (each for each in _one_or_all(worker, pipeline) if not each.is_halted)
+    return {each.name: format_lsn(each.producer.barrier(patience.seconds)) for each in running}
+
+
+@router.post("/tables/move")
+def move_tables(worker: ThisWorker, asked: _Move, pipeline: str | None = None) -> Status:
+    """Moves `{"tables": [...], "to": PIPELINE}`."""
+    heir = worker.pipelines[asked.to]
+    others = [each for each in worker.pipelines if each is not heir]
+    origin = others[0] if pipeline is None and len(others) == 1 else worker.pipelines[pipeline]
+    if origin is heir:
+        raise UsageError(f"Tables cannot move from {heir.name} to itself: give --to another pipeline.")
+    origin.producer.move(asked.tables, heir.producer, COMMAND_SECONDS)
+    return status(worker, heir.name)
+
+
+@router.post("/tables/{action}")
+def change_tables(
+    worker: ThisWorker,
+    action: Literal["add", "remove", "resync", "pause", "resume"],
+    choice: _Choice,
+    pipeline: str | None = None,
+) -> Status:
+    """Does `add`, `remove`, `resync`, `pause` or `resume` to `{"tables": [...]}`."""
+    chosen = worker.pipelines[pipeline]
+    getattr(chosen.producer, action)(choice.tables, COMMAND_SECONDS)
+    return status(worker, chosen.name)
+
+
+@router.post("/verify")
+async def verify(worker: ThisWorker, asked: _Inquiry, pipeline: str | None = None) -> Response:
+    """Compares tables with their sources. It answers in lines of JSON."""
+    coordinator = Coordinator(worker.pipelines[pipeline].producer, asked.tables, asked.timeout)
+    return await _streamed(coordinator.verify(asked.limit))
+
+
+@router.post("/versions")
+async def versions(worker: ThisWorker, asked: _Inquiry, pipeline: str | None = None) -> Response:
+    """Finds versions that agree at one position. It answers in lines of JSON."""
+    return await _streamed(Coordinator(worker.pipelines[pipeline].producer, asked.tables, asked.timeout).versions())
+
+
+@router.get("/drop")
+def plan_drop(worker: ThisWorker, pipeline: str | None = None) -> DropPlan:
+    """What `drop` would remove."""
+    return worker.plan_drop(worker.pipelines[pipeline])
+
+
+@router.post("/drop")
+def drop(worker: ThisWorker, pipeline: str | None = None) -> None:
+    """Removes that."""
+    worker.drop(worker.pipelines[pipeline])
+
+
+async def _streamed(updates: Generator[Update]) -> StreamingResponse:
+    """An error before the first update still sets the status. If the caller goes away, the work stops."""
+    first = await run_in_threadpool(next, updates, None)
+
+    async def lines(update: Update | None) -> AsyncIterator[str]:
+        try:
+            while update:
+                yield update.model_dump_json() + "\n"
+                update = await run_in_threadpool(next, updates, None)
+            update = Update(is_last=True)
+        except Exception as error:
+            known = error if isinstance(error, WalbrookError) else diagnose(error).error()
+            update = Update(error=str(known), is_outage=isinstance(known, UnreachableError))
+        finally:
+            updates.close()
+        yield update.model_dump_json() + "\n"
+
+    return StreamingResponse(lines(first), media_type="application/x-ndjson")
