@@ -66,6 +66,8 @@ class Producer:
         except StoppingError:
             pass
         except Exception as error:
+            if not self._gives_up:  # or else its caller says so
+                log.warning("%s", error)
             self.ended.set_exception(error)
             return
         self.ended.set_result(None)

@@ -27,15 +27,18 @@ class Removal:
     carry_out: Callable[[], None]
 
 
+def own_topics(name: str, state: ControlState) -> set[str]:
+    """By record, never by prefix: another program's topics may start with the same name."""
+    fixed = (topic(name) for topic in (control_topic, copy_topic, connectors_topic, leader_topic))
+    return {*fixed, *(table.topic for table in state.tables.values()), *Selection.stored_in(state).left_topics}
+
+
 def plan_removals(settings: Settings, kafka: Cluster | None) -> list[Removal]:
     """Without `kafka`, only what is in PostgreSQL."""
     state = stored_state(kafka, settings.name) if kafka else ControlState()
-    removals = _in_source(_as_stored(settings, state), state)
-    # By record, never by prefix: another program's topics may start with the same name.
-    made = {control_topic(settings.name), copy_topic(settings.name), *(table.topic for table in state.tables.values())}
-    made |= {connectors_topic(settings.name), leader_topic(settings.name)}
-    made.update(Selection.stored_in(state).left_topics)
-    if kafka and (own := sorted(made & list_topics(kafka))):
+    settings = _as_stored(settings, state)
+    removals = _slot_removals(settings) + _publishing_removals(settings, state)
+    if kafka and (own := sorted(own_topics(settings.name, state) & list_topics(kafka))):
         removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
     return removals
 
@@ -46,20 +49,14 @@ def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
     `for_good` also undoes the publishing, and forgets the choice of tables.
     """
     state = stored_state(kafka, settings.name)
-    if state.pipeline:
-        settings = _as_stored(settings, state)
-        _drop_slot(settings)
-    elif not state.private:
-        return  # it never ran, so a slot of its name is not its own
+    settings = _as_stored(settings, state)
+    for removal in _slot_removals(settings) + (_publishing_removals(settings, state) if for_good else []):
+        removal.carry_out()
     selection = reduce(Selection.after_leaving, state.tables.values(), Selection.stored_in(state))
-    if for_good:
-        for removal in _publishing_removals(settings, state) if selection.rules else ():
-            removal.carry_out()
-        selection = Selection(left_topics=selection.left_topics)
+    selection = Selection(left_topics=selection.left_topics) if for_good else replace(selection, left_paths=())
     writer = ControlWriter(kafka, settings.name)
     writer.assume(state.checksums)
-    layouts = {f"layout/{header}": layout for header, layout in state.layouts.items()}
-    writer.commit({"selection": replace(selection, left_paths=()), **layouts}, None)
+    writer.commit({"selection": selection, **{f"layout/{key}": layout for key, layout in state.layouts.items()}}, None)
 
 
 def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
@@ -85,13 +82,12 @@ def _as_stored(settings: Settings, state: ControlState) -> Settings:
     return settings
 
 
-def _in_source(settings: Settings, state: ControlState) -> list[Removal]:
-    removals = []
+def _slot_removals(settings: Settings) -> list[Removal]:
     with closing(connect(settings.dsn)) as connection:
         slot = find_slot(connection, settings.slot_name)
         if slot and (slot.plugin, slot.database) == ("pgoutput", connection.info.dbname):
-            removals.append(Removal(f"the replication slot {settings.slot_name}", partial(_drop_slot, settings)))
-    return removals + _publishing_removals(settings, state)
+            return [Removal(f"the replication slot {settings.slot_name}", partial(_drop_slot, settings))]
+    return []
 
 
 def _publishing_removals(settings: Settings, state: ControlState) -> list[Removal]:

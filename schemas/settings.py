@@ -206,7 +206,8 @@ class Settings(TuningSettings):
 
 
 # By the name that users type. `table` is left out: it has no form as a flag or variable.
-SIMPLE_SETTINGS = {field.alias or name: field for name, field in Settings.model_fields.items() if name != "table"}
+_FIELDS = {name: Settings.model_fields[name] for name in ("source", "lake", "kafka", "name", *Settings.model_fields)}
+SIMPLE_SETTINGS = {field.alias or name: field for name, field in _FIELDS.items() if name != "table"}
 APPLY_SETTINGS = (
     *("name", "log_format", "kafka", "kafka_options", "spark_kafka_options", "spark_options"),
     *("lake", "lake_history", "s3_endpoint", "s3_region", "register_tables", "health_file", "apply_threads"),
@@ -215,7 +216,11 @@ APPLY_SETTINGS = (
 
 def describe(field: FieldInfo) -> str:
     default = field.default.human_readable(decimal=True) if isinstance(field.default, ByteSize) else field.default
-    return f"{field.description} Default: {default}." if default else f"{field.description}"
+    return (
+        f"{field.description} Default: {str(default).lower() if default is True else default}."
+        if default
+        else f"{field.description}"
+    )
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:

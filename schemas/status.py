@@ -59,7 +59,7 @@ class TableStatus(BaseModel):
     schema_name: str = Field(alias="schema", description="Its present schema in the source.")
     table: str = Field(description="Its present name there.")
     oid: int = Field(description="Its OID there.")
-    state: TableState = Field(description="One of the states above.")
+    state: TableState = Field(description="`PENDING`, `SNAPSHOT`, `CATCHUP`, `STREAMING`, `PAUSED` or `ERRORED`.")
     path: str = Field(description="Its lake table.")
     topic: str = Field(description="Its topic.")
     applied_lsn: str | None = Field(description="The position at which the lake table equals the source.")

@@ -113,3 +113,11 @@ def test_a_running_pipeline_refuses_bad_names(shared):
     ):
         done = shared.cli(*command)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+
+
+def test_another_pipeline_on_the_same_slot_leaves_the_first_alone(shared):
+    other = ["--listen", f"127.0.0.1:{free_port()}", "--name", "other", "--slot", shared.name]
+    done = walbrook("run", *shared.flags, *other)
+    assert (done.returncode, "is in use" in done.stderr.splitlines()[-1]) == (2, True)
+    shared.assert_equal("idle")
+    assert "Trying again" not in shared.log.read_text()

@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 from kafka_connect import KafkaConnect
 from requests import HTTPError
 
-from producer.topics import COPY_CONFIG, Topics
+from producer.topics import COMPACTED_CONFIG, COPY_CONFIG, Topics
 from schemas.kafka import Cluster, client_config, list_topics
 from schemas.settings import Settings
 from tests.support.database import Database
@@ -234,6 +234,15 @@ def test_a_connector_whose_secret_is_gone_fails_alone_and_keeps_its_slot_in_sigh
     worker.config(database)
     worker.connect.resume_connector(name)
     assert worker.equal_tables(name, database)["orders"].copies == 1
+
+
+def test_deleting_a_connector_that_never_got_to_its_first_cut_frees_its_slot(worker, database):
+    Topics(Cluster(worker.kafka)).ensure([f"{database.name}.public.orders"], 1, COMPACTED_CONFIG)
+    name = worker.create(database)
+    eventually(lambda: "set it to delete" in worker.connect.get_connector_status(name)["connector"].get("trace", ""))
+    assert database.made_objects() == [name, name]
+    worker.connect.delete_connector(name)
+    assert database.made_objects() == []
 
 
 def test_validation_names_each_key_and_its_remedy(worker, database):

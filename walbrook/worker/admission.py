@@ -6,6 +6,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from producer.checks import Severity, check_source
 from producer.setup import require_same_source, stored_state
+from producer.teardown import own_topics
 from producer.topics import Topics
 from schemas.errors import WalbrookError
 from schemas.kafka import Cluster
@@ -21,7 +22,10 @@ def admit(config: Config, worker: Settings, kafka: Cluster, others: Sequence[Set
         raise ConfigError(errors)
     stored = stored_state(kafka, settings.name)
     prefix = f"{settings.topic_prefix or settings.name}."
-    if not stored.private and (taken := Topics(kafka).with_messages(prefix)):
+    ours = own_topics(settings.name, stored)
+    if taken := [
+        each for each in Topics(kafka).with_messages(prefix) if each not in ours and "." in each[len(prefix) :]
+    ]:
         cause = f"The topic {taken[0]} holds another program's messages, whose readers would not know Walbrook's"
         raise ConfigError({"topic.prefix": f"{cause}: choose another prefix."})
     try:

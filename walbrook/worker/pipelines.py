@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from producer.setup import stored_state
 from producer.sink import Sink
 from producer.teardown import reset, skip_to
 from producer.topics import COMPACTED_CONFIG, Topics
 from schemas.connectors import Connector, Target, stored_connectors
 from schemas.control_state import dump_record
 from schemas.errors import ConflictError, NotFoundError, UsageError, WalbrookError, did_you_mean
-from schemas.kafka import REQUEST_SECONDS, Cluster
+from schemas.kafka import REQUEST_SECONDS, Cluster, list_topics
 from schemas.lsn import Lsn
-from schemas.names import connectors_topic
+from schemas.names import connectors_topic, control_topic
 from schemas.settings import Settings
 from walbrook.removal import all_removals
 from walbrook.worker.admission import admit
@@ -34,7 +33,7 @@ class Pipelines:
         own = stored.pop(settings.name, Connector(settings.name))
         # Replaced whole, so that readers need no lock.
         self._by_name = {name: Pipeline(connector, settings, kafka) for name, connector in stored.items()}
-        self.own = Pipeline(own, settings, kafka, gives_up=gives_up) if settings.source else None
+        self.own = Pipeline(own, settings, kafka, gives_up=gives_up and not stored) if settings.source else None
         self._by_name |= {own.name: self.own} if self.own else {}
 
     def __iter__(self) -> Iterator[Pipeline]:
@@ -107,14 +106,18 @@ class Pipelines:
                 raise UsageError(
                     f"Offsets change only while a connector is STOPPED: PUT /connectors/{name}/stop first."
                 )
-            if lsn is None:
-                reset(pipeline.with_login(), self.kafka, for_good=False)
-            else:
+            if lsn is not None:
                 skip_to(pipeline.with_login(), self.kafka, lsn)
+            elif self._may_have_slot(name):
+                reset(pipeline.with_login(), self.kafka, for_good=False)
+
+    def _may_have_slot(self, name: str) -> bool:
+        """The control topic is made first. Without it, a slot of the pipeline's name is someone else's."""
+        return control_topic(name) in list_topics(self.kafka)
 
     def delete(self, name: str, *, keeps_slot: bool) -> None:
         with self._ending(name) as pipeline:
-            if not keeps_slot and stored_state(self.kafka, name).private:  # or it never had a slot
+            if not keeps_slot and self._may_have_slot(name):
                 try:
                     reset(pipeline.with_login(), self.kafka, for_good=True)
                 except WalbrookError as error:

@@ -191,7 +191,7 @@ class Supervisor:
         return True
 
     def _tend(self) -> None:
-        if (own := self.pipelines.own) and (failure := own.failure):
+        if len(self.pipelines) == 1 and (own := self.pipelines.own) and (failure := own.failure):
             raise failure
         for keeper in self._keepers:
             keeper.tend()
