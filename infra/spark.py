@@ -125,6 +125,8 @@ def _printable(setting: str, options: Mapping[str, SecretStr]) -> dict[str, str]
 def fresh_scratch(state: Path) -> Path:
     """A folder for Spark's temporary files, which hold rows. Those of jobs that were killed are removed."""
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    scratch = state / f"spark-{os.getpid()}"
+    shutil.rmtree(scratch, ignore_errors=True)  # in a container, each start has the same process id
     for old in state.glob("spark-*"):
         try:
             os.kill(int(old.name.removeprefix("spark-")), 0)
@@ -132,6 +134,5 @@ def fresh_scratch(state: Path) -> Path:
             shutil.rmtree(old, ignore_errors=True)
         except ValueError, PermissionError:
             continue
-    scratch = state / f"spark-{os.getpid()}"
     scratch.mkdir(mode=0o700, exist_ok=True)
     return scratch

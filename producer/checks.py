@@ -1,6 +1,6 @@
 """Tests the server, the role and the tables before anything is made. Each finding carries the SQL that fixes it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
@@ -38,13 +38,14 @@ def _with_sql(severity: Severity, cause: str, sql: str, afterwards: str = "") ->
     return Finding(severity, f"{cause}: run {sql};{afterwards and ' ' + afterwards}", f"{sql};")
 
 
-def check_source(settings: Settings) -> list[Finding]:
+def check_source(settings: Settings, accepted: Collection[str] | None = None) -> list[Finding]:
+    """Patterns that were `accepted` earlier may match nothing now. By default all were, if the pipeline has run."""
     with closing(connect(settings.dsn)) as connection:
         if connection.info.server_version < _OLDEST_VERSION:
             return [Finding(Severity.ERROR, "Walbrook needs PostgreSQL 14 or later: upgrade the server.")]
         findings = list(_server(connection, settings))
         findings += _role(connection, settings, can_try=all(each.severity is not Severity.ERROR for each in findings))
-        return [*findings, *_slot(connection, settings), *_tables(connection, settings)]
+        return [*findings, *_slot(connection, settings), *_tables(connection, settings, accepted)]
 
 
 def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
@@ -106,7 +107,7 @@ def _slot(connection: Connection, settings: Settings) -> Iterator[Finding]:
         yield Finding(Severity.ERROR, message)
 
 
-def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
+def _tables(connection: Connection, settings: Settings, accepted: Collection[str] | None) -> Iterator[Finding]:
     def chosen(listing: Listing) -> set[int]:
         members = listing.publication.rows if listing.publication and not settings.tables else ()
         named = {name.oid for name in matching(settings.tables, listing.roots.values())}
@@ -125,12 +126,15 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
         yield _with_sql(Severity.ERROR, *incomplete_publication(publication))
 
     # A table that a pipeline follows may since have been renamed or dropped; its start checks the new patterns.
-    severity = Severity.WARNING if publication and publication.is_ours else Severity.ERROR
+    def severity(pattern: str) -> Severity:
+        is_old = bool(publication and publication.is_ours) if accepted is None else pattern in accepted
+        return Severity.WARNING if is_old else Severity.ERROR
+
     for pattern in (*settings.tables, *settings.table):
         try:
             require_match(pattern, reading.listing)
         except UsageError as error:
-            yield Finding(severity, str(error))
+            yield Finding(severity(pattern), str(error))
 
     access = Access(info.user, info.server_version, publication)
     for table in reading.tables.values():
@@ -143,9 +147,9 @@ def _tables(connection: Connection, settings: Settings) -> Iterator[Finding]:
     for regex in (*settings.include_columns, *settings.exclude_columns):
         if not any(map(parse_regex(regex).fullmatch, known)):
             remedy = did_you_mean(regex.strip("/"), known, "it must match a whole schema.table.column.")
-            yield Finding(severity, f"No column of the chosen tables matches {regex}: {remedy}")
+            yield Finding(severity(regex), f"No column of the chosen tables matches {regex}: {remedy}")
     for pattern, section in settings.table.items():
         tables = matching([pattern], (table.root.name for table in reading.tables.values()))
         columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}
         for column in sorted(section.types.keys() - columns) if tables else ():
-            yield Finding(severity, f"{pattern} has no column {column}: correct its `types` setting.")
+            yield Finding(severity(pattern), f"{pattern} has no column {column}: correct its `types` setting.")

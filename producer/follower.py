@@ -288,7 +288,8 @@ class Follower:
 
     @property
     def _takes_rows(self) -> bool:
-        return not self.notes.is_new or bool(self._settings.of_table(self.table.schema, self.table.name).first_copy)
+        is_wanted = self._settings.of_table(self.table.schema, self.table.name).first_copy
+        return bool(is_wanted or self.notes.owes_copy or not self.notes.is_new)
 
     def ended_jobs(self) -> list[CopyJob]:
         return [job for job in self._jobs if job.is_over]

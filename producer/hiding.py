@@ -3,7 +3,7 @@
 A rule is held against every name that a column has had, so renaming it or its table neither shows nor hides it.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from producer.source import Heap, SourceTable
@@ -11,7 +11,7 @@ from producer.vetting import Refusal, Verdict
 from schemas.names import parse_regex
 from schemas.settings import Settings
 
-type Names = Mapping[int, frozenset[str]]  # by attnum
+Names = dict[int, frozenset[str]]  # by attnum
 
 
 def column_rules(settings: Settings) -> tuple[set[str], set[str]]:
@@ -22,13 +22,11 @@ def full_names(root: Heap) -> dict[int, str]:
     return {column.number: f"{root.name.schema}.{root.name.name}.{column.name}" for column in root.columns}
 
 
-def column_names(settings: Settings, root: Heap, earlier: Names) -> dict[int, frozenset[str]]:
+def column_names(settings: Settings, root: Heap, earlier: Names) -> Names:
     """None are kept without rules. Dropped columns stay, since events that hold them may still come."""
     if not any(column_rules(settings)):
         return {}
-    return dict(earlier) | {
-        number: earlier.get(number, frozenset()) | {name} for number, name in full_names(root).items()
-    }
+    return earlier | {number: earlier.get(number, frozenset()) | {name} for number, name in full_names(root).items()}
 
 
 def hidden_columns(settings: Settings, root: Heap, names: Names, key: Collection[str]) -> frozenset[int]:

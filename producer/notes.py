@@ -20,6 +20,7 @@ class Notes:
     widened: frozenset[int] = frozenset()
     stop: Problem | None = None  # until `tables resync`
     names: dict[int, frozenset[str]] = field(default_factory=dict)  # that each column has had, under column rules
+    owes_copy: bool = False  # whatever the setting `copy` says
     hidden: frozenset[int] = frozenset()  # the columns that those keep out
 
 

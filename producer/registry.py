@@ -52,7 +52,6 @@ class Registry:
         self._catalog = Catalog(connection, settings.publication_name)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
-        self._heirlooms: dict[int, Notes] = {}
         self.cut = cut
         self.codec = codec_of(connection)
         self.changes: list[Change] = []
@@ -72,7 +71,7 @@ class Registry:
             for oid, table in state.tables.items()
         }
         topics.ensure([table.topic for table in state.tables.values()], settings.partitions, table_config(settings))
-        self._configure(is_new=state.pipeline is None)
+        self._configure(is_new=state.cut is None)
 
     @property
     def next_cut(self) -> int:
@@ -135,7 +134,8 @@ class Registry:
     def adopt(self, tables: Sequence[tuple[Table, Notes]], owner: str) -> None:
         """Takes tables over from another pipeline. Their new copies replace its lake tables."""
         self.choose([display_name(table.schema, table.name) for table, _ in tables], follow=True)
-        self._heirlooms = {table.oid: Notes(names=notes.names) for table, notes in tables}
+        for table, notes in tables:
+            self.selection = self.selection.remembering(table.oid, notes.names)
         self.refresh(np.empty(0, np.int64))
         for table, _ in tables:
             follower = self.followers.get(table.oid)
@@ -205,6 +205,7 @@ class Registry:
                 self._leave(oid, "it was dropped from the publication")
             else:
                 follower.observe(table, reading.types, verdict)
+                self.selection = self.selection.remembering(oid, follower.notes.names)
         self._move_paths()
         self.by_heap = {heap: follower for follower in self.followers.values() for heap in follower.heaps}
 
@@ -224,9 +225,8 @@ class Registry:
     def _join(self, names: list[Name]) -> None:
         topics = [follower.table.topic for follower in self.followers.values()]
         paths = [follower.table.path for follower in self.followers.values()]
-        prefix = self._settings.topic_prefix or self._settings.name
         for name in names:
-            topics.append(table_topic(prefix, name.schema, name.name, name.oid, topics))
+            topics.append(table_topic(self._settings.table_topic_prefix, name.schema, name.name, name.oid, topics))
             paths.append(free_path(name.schema, name.name, paths))
         topics, paths = topics[len(self.followers) :], paths[len(self.followers) :]
         self._topics.ensure(topics, self._settings.partitions, table_config(self._settings))
@@ -236,7 +236,9 @@ class Registry:
             table = Table(
                 name.oid, name.schema, name.name, path, topic, Shape((), ()), self.next_cut, start, FIRST_COPY
             )
-            notes = self._heirlooms.pop(name.oid, Notes())
+            owed = self.selection.owed_copies
+            notes = Notes(names=dict(self.selection.renamed.get(name.oid, {})), owes_copy=name.oid in owed)
+            self.selection = replace(self.selection, owed_copies=owed - {name.oid})
             self.followers[name.oid] = Follower(self._settings, self, table, start, notes, {})
 
     def _leave(self, oid: int, reason: str) -> None:

@@ -1,9 +1,10 @@
 """Which tables the pipeline follows. `--tables`, `tables add|remove` and ALTER PUBLICATION all become rules."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
+from producer.hiding import Names
 from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
@@ -24,6 +25,8 @@ class Selection:
     left_paths: tuple[str, ...] = ()  # lake tables that nothing feeds now
     left_topics: tuple[str, ...] = ()  # for `drop`
     excluded: tuple[str, ...] = ()  # these win over every rule
+    owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
+    renamed: dict[int, Names] = field(default_factory=dict)  # by table, for the column rules. It outlasts the table
 
     @classmethod
     def stored_in(cls, state: ControlState) -> Selection:
@@ -33,6 +36,10 @@ class Selection:
         paths = tuple(dict.fromkeys((table.path, *self.left_paths)))[:_REMEMBERED]
         topics = tuple(dict.fromkeys((table.topic, *self.left_topics)))[:_REMEMBERED]
         return replace(self, left_paths=paths, left_topics=topics)
+
+    def remembering(self, oid: int, names: Names) -> Selection:
+        renamed = {number: each for number, each in names.items() if len(each) > 1}
+        return replace(self, renamed=self.renamed | {oid: renamed}) if renamed else self
 
     def verdict(self, table: Name) -> bool | None:
         if matching(self.excluded, [table]):

@@ -187,6 +187,11 @@ class Producer:
         if any(column_rules(self.settings)) and column_rules(self.settings) != column_rules(heir.settings):
             raise UsageError(f"{theirs.name} might send private columns: give it the column lists of {ours.name}.")
         tables = self._command(look, seconds)
+        for table, _ in tables:
+            if table.heir_of and not ((ack := self.control.acks.get(table.oid)) and ack.generation == table.generation):
+                raise UsageError(
+                    f"{display_name(table.schema, table.name)} is still moving here: `walbrook wait` first."
+                )
         heir._command(lambda registry: registry.adopt(tables, ours.owner), seconds)
         self.remove([display_name(table.schema, table.name) for table, _ in tables], seconds)
 

@@ -13,6 +13,7 @@ from confluent_kafka import KafkaException
 from producer.catalog import PUBLICATION_COMMENT, Catalog
 from producer.history import identify_server, replays_alike, sign_of_restore
 from producer.postgres import Connection, connect, one_row
+from producer.selection import Selection
 from producer.sink import ControlWriter
 from producer.slots import Slot, allow_failover, create_slot, idle_slot
 from producer.topics import COMPACTED_CONFIG, COPY_CONFIG, Topics
@@ -59,10 +60,18 @@ def identify(settings: Settings, replication: Connection, stored: Pipeline | Non
     return stored
 
 
-def require_same_source(settings: Settings, state: ControlState) -> None:
-    if state.pipeline:
-        with closing(connect(settings.dsn, replication=True)) as replication:
-            identify(settings, replication, state.pipeline)
+def identify_source(settings: Settings, state: ControlState) -> Pipeline:
+    """Raises an error if it is not the one that the pipeline was made with."""
+    with closing(connect(settings.dsn, replication=True)) as replication:
+        return identify(settings, replication, state.pipeline)
+
+
+def store_without_cut(
+    writer: ControlWriter, state: ControlState, selection: Selection, pipeline: Pipeline | None
+) -> None:
+    """Leaves the control topic with no tables and no position."""
+    layouts = {f"layout/{header}": layout for header, layout in state.layouts.items()}
+    writer.commit({"selection": selection, **layouts} | ({"pipeline": pipeline} if pipeline else {}), None)
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,8 @@ class Setup:
             if self._is_restored(connection, replication, state, slot) or not state.is_whole:
                 state = _without_tables(state)
             pipeline = replace(identify(settings, replication, state.pipeline), server=identify_server(replication))
+            if state.pipeline is None:  # so that the slot is known to be ours, whatever fails from here on
+                store_without_cut(writer, state, Selection.stored_in(state), pipeline)
             confirmed, gap = self._make_stream(connection, replication, state.cut, slot, undo)
             undo.pop_all()
 

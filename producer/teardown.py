@@ -8,7 +8,7 @@ from functools import partial, reduce
 from producer.catalog import Catalog
 from producer.postgres import barrier, connect
 from producer.selection import Selection
-from producer.setup import require_same_source, stored_state
+from producer.setup import identify_source, store_without_cut, stored_state
 from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
 from producer.topics import Topics
@@ -33,14 +33,21 @@ def own_topics(name: str, state: ControlState) -> set[str]:
     return {*fixed, *(table.topic for table in state.tables.values()), *Selection.stored_in(state).left_topics}
 
 
-def plan_removals(settings: Settings, kafka: Cluster | None) -> list[Removal]:
-    """Without `kafka`, only what is in PostgreSQL."""
+def plan_removals(settings: Settings, kafka: Cluster | None, *, if_claimed: bool = False) -> list[Removal]:
+    """Without `kafka`, only what is in PostgreSQL. With `if_claimed`, only what the control topic calls ours."""
     state = stored_state(kafka, settings.name) if kafka else ControlState()
-    settings = _as_stored(settings, state)
-    removals = _slot_removals(settings) + _publishing_removals(settings, state)
+    removals = (
+        _claimed_removals(settings, state, unpublishes=True)
+        if if_claimed or state.pipeline
+        else _slot_removals(settings) + _publishing_removals(settings, state)
+    )
     if kafka and (own := sorted(own_topics(settings.name, state) & list_topics(kafka))):
         removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
     return removals
+
+
+def has_claims(state: ControlState) -> bool:
+    return bool(state.pipeline or Selection.stored_in(state).published)
 
 
 def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
@@ -49,14 +56,21 @@ def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
     `for_good` also undoes the publishing, and forgets the choice of tables.
     """
     state = stored_state(kafka, settings.name)
-    settings = _as_stored(settings, state)
-    for removal in _slot_removals(settings) + (_publishing_removals(settings, state) if for_good else []):
+    for removal in _claimed_removals(settings, state, unpublishes=for_good):
         removal.carry_out()
     selection = reduce(Selection.after_leaving, state.tables.values(), Selection.stored_in(state))
-    selection = Selection(left_topics=selection.left_topics) if for_good else replace(selection, left_paths=())
+    selection = replace(selection, left_paths=(), owed_copies=selection.owed_copies.union(state.tables))
+    if for_good:
+        selection = Selection(left_topics=selection.left_topics, owed_copies=selection.owed_copies)
     writer = ControlWriter(kafka, settings.name)
     writer.assume(state.checksums)
-    writer.commit({"selection": selection, **{f"layout/{key}": layout for key, layout in state.layouts.items()}}, None)
+    store_without_cut(writer, state, selection, None)
+
+
+def _claimed_removals(settings: Settings, state: ControlState, *, unpublishes: bool) -> list[Removal]:
+    settings = _as_stored(settings, state)
+    removals = _slot_removals(settings) if state.pipeline else []
+    return removals + (_publishing_removals(settings, state) if unpublishes and has_claims(state) else [])
 
 
 def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
@@ -78,7 +92,7 @@ def _as_stored(settings: Settings, state: ControlState) -> Settings:
     """Raises an error if the source is not the pipeline's."""
     if state.pipeline:
         settings = settings.model_copy(update={"slot": state.pipeline.slot, "publication": state.pipeline.publication})
-    require_same_source(settings, state)
+        identify_source(settings, state)
     return settings
 
 

@@ -195,6 +195,10 @@ class Settings(TuningSettings):
     def publication_name(self) -> str:
         return self.publication or self.name.replace("-", "_")
 
+    @property
+    def table_topic_prefix(self) -> str:
+        return self.topic_prefix or self.name
+
     def of_table(self, schema: str, table: str) -> TableSettings:
         """All sections that match the table; a later one wins."""
         first_copy, types = self.first_copy, {}

@@ -34,7 +34,9 @@ def register(spark: SparkSession, folder: TableFolder, path: str) -> None:
     location, name = jvm.org.apache.hadoop.fs.Path(*folder.hadoop_parts), f"`{database}`.`{table}`"
     with _turn:
         if not spark.catalog.databaseExists(f"`{database}`"):
-            spark.sql(f"create database if not exists `{database}`")
+            # Not the tables' own folder, which dropping the database would delete.
+            home = re.sub(r"['\\]", r"\\\g<0>", f"{location.getParent().toString()}/.catalog")
+            spark.sql(f"create database if not exists `{database}` location '{home}'")
         if not spark.catalog.tableExists(name):
             spark.catalog.createTable(name, location.toString(), "delta")
             return

@@ -32,6 +32,8 @@ _TICK_SECONDS = 1
 def run(settings: Settings) -> None:
     if not settings.kafka:
         raise UsageError("The apply job needs to know where Kafka is: give --kafka HOST:PORT.")
+    if settings.health_file:
+        settings.health_file.unlink(missing_ok=True)
     kafka = Cluster.at(settings.kafka, settings)
     list_topics(kafka)
     consumer_options(kafka, settings.name, settings)  # for its errors

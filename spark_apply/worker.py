@@ -82,7 +82,11 @@ class TableWorker:
         if time.monotonic() < self._looked_at + self._folder.look_seconds and not is_pinned:
             return
         self._looked_at = time.monotonic()
-        if self._lake and not self._lake.is_current():
+        try:
+            is_touched = self._lake is not None and not self._lake.is_current()
+        except OSError:  # opening it will report that
+            is_touched = True
+        if is_touched:
             self._lake, self._is_suspect = None, True
             self.ack = replace(self.ack, generation=0, cut=0)
 

@@ -169,7 +169,9 @@ def test_a_connector_through_its_life(worker, database):
 
 
 def test_offsets_change_only_when_stopped_and_never_leave_a_gap(worker, database):
-    name, http = worker.create(database), worker.http
+    name, http = worker.create(database, snapshot_mode="no_data"), worker.http
+    wait_for_lake(worker.client, 600)
+    worker.must("tables", "resync", "public.*")
     worker.equal_tables(name, database)
     path = f"/connectors/{name}/offsets"
     assert http.delete(path).status_code == 400
@@ -236,13 +238,19 @@ def test_a_connector_whose_secret_is_gone_fails_alone_and_keeps_its_slot_in_sigh
     assert worker.equal_tables(name, database)["orders"].copies == 1
 
 
-def test_deleting_a_connector_that_never_got_to_its_first_cut_frees_its_slot(worker, database):
+def test_deleting_a_connector_that_never_got_to_its_first_cut_frees_its_slot_and_no_other(worker, database):
     Topics(Cluster(worker.kafka)).ensure([f"{database.name}.public.orders"], 1, COMPACTED_CONFIG)
     name = worker.create(database)
     eventually(lambda: "set it to delete" in worker.connect.get_connector_status(name)["connector"].get("trace", ""))
     assert database.made_objects() == [name, name]
     worker.connect.delete_connector(name)
     assert database.made_objects() == []
+
+    database.run("select pg_create_logical_replication_slot('theirs', 'pgoutput')")
+    config = worker.config(database, slot_name="theirs")
+    worker.connect.create_connector({"name": name, "config": config, "initial_state": "STOPPED"})
+    worker.connect.delete_connector(name)
+    assert database.made_objects() == ["theirs"]
 
 
 def test_validation_names_each_key_and_its_remedy(worker, database):
@@ -266,7 +274,14 @@ def test_validation_names_each_key_and_its_remedy(worker, database):
     producer.flush()
     assert "another program's messages" in errors(topic_prefix=f"{database.name}-theirs")["topic.prefix"]
     name = worker.create(database)
-    assert errors(name="twin", slot_name=name, publication_name=name).keys() == {"slot.name", "publication.name"}
+    worker.equal_tables(name, database)
+    twin = errors(name="twin", slot_name=name, publication_name=name, database_hostname="localhost")
+    assert twin.keys() == {"slot.name", "publication.name"}
+
+    def patch(columns):
+        return worker.http.patch(f"/connectors/{name}/config", json={"column.exclude.list": columns}).status_code
+
+    assert list(map(patch, ("public.people.emial", r"public.people.nam{1,2}e,public.orders.not{1\,2}e"))) == [400, 200]
 
 
 def test_secrets_are_references_that_the_operator_allows_and_show_nowhere(worker, database, tmp_path):

@@ -29,7 +29,9 @@ def shipped(environment):
 
 def test_the_demo_runs_from_a_wheel_and_the_producer_from_git_without_spark(tmp_path, database, new_pipeline):
     repository = tmp_path / "repository"
-    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "lake"))
+    shutil.copytree(
+        ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".tools", ".*_cache", "__pycache__", "lake")
+    )
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         subprocess.run(["git", *identity, *step], cwd=repository, check=True)

@@ -35,6 +35,10 @@ def test_they_stay_out_of_copies_and_events_through_renames_until_the_rules_chan
     pipeline.settle()
     assert list(map(rows, ("people", "log", "wide"))) == [[(1, "uno", None)], [(1, None)], [(1, 2, None)]]
     assert pipeline.verify("people,log,wide").ok and pipeline.tables()["public", "people"]["copies"] == 1
+    for action in ("remove", "add"):
+        pipeline.change_tables(action, "people")
+    pipeline.settle()
+    assert rows("people") == [(1, "uno", None)]
     stored = all_bytes(services.kafka, pipeline.name)
     assert b"uno" in stored and b"sesame" not in stored and "sesame" not in pipeline.log.read_text()
 

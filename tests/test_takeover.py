@@ -6,14 +6,14 @@ from contextlib import closing
 
 import httpx
 
+from infra.processes import free_port
 from tests.support.database import Database
 from tests.support.pipeline import WALBROOK, Pipeline, eventually, walbrook
 
 
 def leads(worker):
-    return "walbrook_worker_leading{" in (
-        text := httpx.get(f"http://{worker.address}/metrics", trust_env=False).text
-    ) and any(line.startswith("walbrook_worker_leading{") and line.endswith("1.0") for line in text.splitlines())
+    metrics = httpx.get(f"http://{worker.address}/metrics", trust_env=False).text
+    return f'walbrook_worker_leading{{worker="{worker.name}"}} 1.0' in metrics
 
 
 def test_a_second_worker_stands_by_and_takes_over(services, database, new_pipeline, tmp_path_factory):
@@ -66,3 +66,11 @@ def test_a_second_worker_stands_by_and_takes_over(services, database, new_pipeli
         first.stop()
         eventually(lambda: leads(second))
         assert_flows(second)
+
+        # The worker's own source is away, and its connector runs all the same.
+        second.stop()
+        second.flags += ["--source", f"postgresql://me@127.0.0.1:{free_port()}/away"]
+        second.start("produce", env=environment)
+        database.run("delete from u")
+        second.must("wait", "--pipeline", name)
+        assert second.verify(pipeline=name).ok

@@ -67,7 +67,7 @@ def _layout_of(value: bytes, control: ControlReader) -> Layout | None:
     header, body = split_header(value)
     epoch = read_avro({"type": "long"}, body[:10])
     while header not in control.state.layouts:
-        if control.state.pipeline and control.state.pipeline.epochs[-1].number > epoch:
+        if control.state.pipeline and any(each.number > epoch for each in control.state.pipeline.epochs):
             return None
         control.poll(0.2)
     return control.state.layouts[header]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from infra.jars import spark_home
 from infra.java import find_java
-from producer.checks import Finding, Severity, check_source
+from producer.checks import Finding, Severity
 from producer.layouts import registry_client
 from schemas.errors import UsageError
 from schemas.kafka import Cluster, list_topics
@@ -15,9 +15,8 @@ from spark_apply.s3 import S3
 
 
 def findings(settings: Settings, *, applies: bool) -> list[Finding]:
-    """Raises an error where a service cannot be reached at all."""
+    """Of all but the source. Raises an error where a service cannot be reached at all."""
     found = [Finding(Severity.ERROR, message) for message in _on_this_machine(settings, applies)]
-    found += check_source(settings) if settings.source else []
     registry_client(settings)
     if settings.kafka:
         list_topics(Cluster.at(settings.kafka, settings))

@@ -123,7 +123,8 @@ def configure(worker: ThisWorker, name: str, config: Annotated[GivenConfig, Body
 @router.patch("/connectors/{name}/config")
 def amend(worker: ThisWorker, name: str, changes: Annotated[GivenConfig, Body()]) -> Json:
     """Changes some keys. Null removes one."""
-    worker.pipelines.configure(_named(name, {**_view(worker, name).config, **changes}))
+    _named(name, changes)  # for its error
+    worker.pipelines.amend(name, changes)
     return _view(worker, name).info
 
 
@@ -156,6 +157,12 @@ def list_tasks(worker: ThisWorker, name: str) -> list[Json]:
     return _view(worker, name).tasks
 
 
+@router.get("/connectors/{name}/tasks-config")
+def show_task_configs(worker: ThisWorker, name: str) -> Json:
+    """The same, by each task's name."""
+    return {f"{name}-{task['id']['task']}": task["config"] for task in _view(worker, name).tasks}
+
+
 @router.get("/connectors/{name}/tasks/{task}/status")
 def show_task(worker: ThisWorker, name: str, task: int) -> Json:
     """One task's state."""
@@ -183,7 +190,7 @@ def reset_topics(worker: ThisWorker, name: str) -> Response:
 
 
 def _partition(pipeline: Pipeline) -> dict[str, str]:
-    return {"server": pipeline.settings.topic_prefix or pipeline.name}
+    return {"server": pipeline.settings.table_topic_prefix}
 
 
 @router.get("/connectors/{name}/offsets")
@@ -209,9 +216,9 @@ def alter_offsets(worker: ThisWorker, name: str, asked: _Offsets) -> Json:
 
 @router.delete("/connectors/{name}/offsets")
 def reset_offsets(worker: ThisWorker, name: str) -> Json:
-    """Frees its slot, while it is stopped. It then starts as if it were new."""
+    """Frees its slot, while it is stopped. Every table is then copied again."""
     worker.pipelines.move_position(name, None)
-    return {"message": "The offsets were reset, and the slot freed. Once it resumes, every table starts anew."}
+    return {"message": "The offsets were reset, and the slot freed. Once it resumes, every table is copied again."}
 
 
 @router.put("/connectors/{name}/{action}")

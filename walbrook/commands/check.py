@@ -17,11 +17,10 @@ def check(settings: Settings, as_json: AsJson = False) -> None:
 
     Each finding comes with the SQL that fixes it. Exits 2 if the pipeline cannot start, and 1 if some table cannot.
     """
-    from producer.checks import Severity
+    from producer.checks import Severity, check_source
     from walbrook.preflight import findings
 
-    assert settings.dsn
-    found = findings(settings, applies=True)
+    found = check_source(settings) + findings(settings, applies=True)
     severities = {finding.severity for finding in found}
     if as_json:
         print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in found]}, indent=2))

@@ -21,6 +21,7 @@ type Config = Mapping[str, str]
 
 CLASSES = ("walbrook.WalbrookConnector", "io.debezium.connector.postgresql.PostgresConnector")
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+_LIST_ITEM = re.compile(r"(?:\\.|\{\d*,\d*\}|[^,])+")
 _COPIES = {"initial": True, "when_needed": True, "no_data": False, "never": False}
 
 
@@ -170,7 +171,7 @@ def _choice_of(config: Config, errors: dict[str, str]) -> dict[str, Any]:
     """The settings that choose tables and columns."""
 
     def regexes(name: str, template: str = "/{}/") -> list[str]:
-        items = [item.strip() for item in re.findall(r"(?:\\.|[^,])+", config.get(name, "")) if item.strip()]
+        items = [item.strip().replace("\\,", ",") for item in _LIST_ITEM.findall(config.get(name, "")) if item.strip()]
         try:
             return [
                 template.format(item)

@@ -15,7 +15,7 @@ _HEALTHY_SECONDS = 20
 
 class Keeper:
     def __init__(self, child: Child, *, gives_up: bool = True) -> None:
-        """With `gives_up`, a child that reports bad usage is not started again."""
+        """With `gives_up`, a child that reports bad usage before it has ever been healthy is not started again."""
         self._gives_up = gives_up
         self._child = child
         self._backoff = Backoff()
@@ -36,6 +36,7 @@ class Keeper:
         if exit_status is None:
             if time.monotonic() > self._started_at + _HEALTHY_SECONDS:
                 self._backoff.reset()
+                self._gives_up = False
             return
         if not self._is_down:
             cause = f"{child.title} ended with status {exit_status}, and is started again"

@@ -2,23 +2,23 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from producer.setup import stored_state
 from producer.sink import Sink
-from producer.teardown import reset, skip_to
+from producer.teardown import has_claims, plan_removals, reset, skip_to
 from producer.topics import COMPACTED_CONFIG, Topics
 from schemas.connectors import Connector, Target, stored_connectors
 from schemas.control_state import dump_record
-from schemas.errors import ConflictError, NotFoundError, UsageError, WalbrookError, did_you_mean
-from schemas.kafka import REQUEST_SECONDS, Cluster, list_topics
+from schemas.errors import ConflictError, NotFoundError, UnreachableError, UsageError, WalbrookError, did_you_mean
+from schemas.kafka import REQUEST_SECONDS, Cluster
 from schemas.lsn import Lsn
-from schemas.names import connectors_topic, control_topic
+from schemas.names import connectors_topic
 from schemas.settings import Settings
-from walbrook.removal import all_removals
 from walbrook.worker.admission import admit
-from walbrook.worker.connector_config import Config, settings_of
+from walbrook.worker.connector_config import Config
 from walbrook.worker.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class Pipelines:
         self._settings = settings
         self.kafka = kafka
         self._turn = threading.RLock()
+        self._is_closed = False
         stored = stored_connectors(kafka, settings.name)
         own = stored.pop(settings.name, Connector(settings.name))
         # Replaced whole, so that readers need no lock.
@@ -59,15 +60,22 @@ class Pipelines:
 
     def close(self) -> None:
         with self._turn:
+            self._is_closed = True
             for pipeline in self:
                 pipeline.close()
 
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._turn:
+            if self._is_closed:
+                raise UnreachableError("This worker has stopped leading: try again.")
+            yield
+
     def validate(self, config: Config) -> None:
-        settings_of(config, self._settings)
-        admit(config, self._settings, self.kafka, [each.settings for each in self if each.name != config["name"]])
+        admit(config, self._settings, self.kafka, self)
 
     def create(self, config: Config, target: Target) -> Pipeline:
-        with self._turn:
+        with self._changing():
             if config.get("name") in self._by_name:
                 raise ConflictError(f"The connector {config['name']} exists already: change it with PUT.")
             self.validate(config)
@@ -79,7 +87,7 @@ class Pipelines:
 
     def configure(self, config: Config) -> bool:
         """Whether it is new."""
-        with self._turn:
+        with self._changing():
             if config["name"] not in self._by_name:
                 self.create(config, Target.RUNNING)
                 return True
@@ -89,19 +97,24 @@ class Pipelines:
                 self._change(pipeline, replace(pipeline.connector, config=dict(config)))
             return False
 
+    def amend(self, name: str, changes: Mapping[str, str | None]) -> None:
+        with self._changing():
+            merged = {**self._connector_named(name).connector.config, **changes, "name": name}
+            self.configure({key: value for key, value in merged.items() if value is not None})
+
     def set_target(self, name: str, target: Target) -> None:
-        with self._turn:
+        with self._changing():
             if self[name].connector.target is not target:
                 self._change(self[name], replace(self[name].connector, target=target))
                 log.info("The pipeline %s is now %s", name, target.lower())
 
     def restart(self, name: str) -> None:
-        with self._turn:
+        with self._changing():
             self[name].restart()
 
     def move_position(self, name: str, lsn: Lsn | None) -> None:
         """None forgets it."""
-        with self._turn:
+        with self._changing():
             if (pipeline := self[name]).connector.target is not Target.STOPPED:
                 raise UsageError(
                     f"Offsets change only while a connector is STOPPED: PUT /connectors/{name}/stop first."
@@ -112,8 +125,7 @@ class Pipelines:
                 reset(pipeline.with_login(), self.kafka, for_good=False)
 
     def _may_have_slot(self, name: str) -> bool:
-        """The control topic is made first. Without it, a slot of the pipeline's name is someone else's."""
-        return control_topic(name) in list_topics(self.kafka)
+        return has_claims(stored_state(self.kafka, name))
 
     def delete(self, name: str, *, keeps_slot: bool) -> None:
         with self._ending(name) as pipeline:
@@ -121,17 +133,19 @@ class Pipelines:
                 try:
                     reset(pipeline.with_login(), self.kafka, for_good=True)
                 except WalbrookError as error:
-                    raise ConflictError(f"Its slot cannot be freed. {error} Or add ?keep_slot=true.") from None
+                    raise ConflictError(
+                        f"It is stopped, but its slot cannot be freed. {error} Or add ?keep_slot=true."
+                    ) from None
 
     def drop(self, name: str) -> None:
         with self._ending(name) as pipeline:
-            for removal in all_removals(pipeline.with_login(), self.kafka):
+            for removal in plan_removals(pipeline.with_login(), self.kafka, if_claimed=True):
                 removal.carry_out()
 
     @contextmanager
     def _ending(self, name: str) -> Iterator[Pipeline]:
         """If its clean-up fails, the connector stays, stopped, so that nobody forgets its slot."""
-        with self._turn:
+        with self._changing():
             pipeline = self._connector_named(name)
             self._change(pipeline, replace(pipeline.connector, target=Target.STOPPED))
             yield pipeline

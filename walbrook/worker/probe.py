@@ -1,6 +1,5 @@
 """Asks PostgreSQL and Kafka what the control topic does not tell, also while the producer is down."""
 
-import logging
 import math
 import threading
 import time
@@ -19,8 +18,6 @@ from schemas.errors import WalbrookError
 from schemas.kafka import Cluster
 from schemas.lsn import Lsn, parse_lsn
 from schemas.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _STEP_SECONDS, _RETENTION_SECONDS = 5, 60
 _SLOT = """select pg_current_wal_lsn()::text, restart_lsn::text, confirmed_flush_lsn::text
@@ -65,7 +62,8 @@ class Probe:
         while not self._closed.wait(pause):
             self.wal, pause = self._ask_source(), _STEP_SECONDS
             with suppress(KafkaException, WalbrookError):  # the producer reports those
-                self.stored = self._live() or stored_state(self._kafka, self.settings.name)
+                if (state := self._live() or stored_state(self._kafka, self.settings.name)).is_whole:
+                    self.stored = state
                 self._ask_retentions({table.topic for table in self.stored.tables.values()})
         self._hang_up()
 

@@ -10,13 +10,15 @@ from contextlib import ExitStack, closing, suppress
 from confluent_kafka import KafkaException
 
 from infra.jars import spark_jars
-from infra.kafka_node import KafkaNode
-from producer.checks import Severity
+from infra.kafka_node import KafkaNode, stored_address
+from producer.checks import Finding, Severity, check_source
 from producer.diagnosis import diagnose
 from producer.postgres import public_dsn
-from producer.setup import require_same_source, stored_state
+from producer.setup import identify_source, stored_state
+from producer.teardown import plan_removals
 from producer.topics import Topics
-from schemas.errors import UnreachableError, UsageError
+from schemas.connectors import stored_connectors
+from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.kafka import Cluster
 from schemas.lsn import Lsn
 from schemas.settings import Settings
@@ -69,9 +71,13 @@ class Supervisor:
 
     def plan_drop(self, pipeline: Pipeline) -> DropPlan:
         settings = pipeline.with_login()
-        return DropPlan.of(
-            settings, all_removals(settings, self.pipelines.kafka, self._node if pipeline.is_own else None)
+        kafka = self.pipelines.kafka
+        removals = (
+            all_removals(settings, kafka, self._node)
+            if pipeline.is_own
+            else plan_removals(settings, kafka, if_claimed=True)
         )
+        return DropPlan.of(settings, removals)
 
     def drop(self, pipeline: Pipeline) -> None:
         """That of the worker's own settings takes the worker with it."""
@@ -85,7 +91,6 @@ class Supervisor:
     def run(self) -> None:
         try:
             with closing(ApiServer(self)), ExitStack() as services:
-                self._check()
                 kafka = self._start_services(services)
                 self.cluster_id, is_first = Topics(kafka).cluster_id(), True
                 while not self._lead(kafka, is_first=self._stand_by(kafka) and is_first):
@@ -101,27 +106,30 @@ class Supervisor:
                 for pipeline in self._slot_holders:
                     self._warn_of_slot(pipeline.settings)
 
-    def _check(self) -> None:
-        found = findings(self.settings, applies=self._applies)
-        for finding in found:
-            if finding.severity is Severity.ERROR:
-                raise UsageError(finding.message)
-        for finding in found:
-            if finding.severity is Severity.WARNING:
-                log.warning("%s", finding.message)
-
     def _start_services(self, services: ExitStack) -> Cluster:
         settings = self.settings
+        _heed(findings(settings, applies=self._applies))
+        kafka = Cluster.at(settings.kafka, settings) if settings.kafka else None
+        try:
+            _heed(check_source(settings) if settings.source else [])
+        except WalbrookError as fault:
+            if not kafka and stored_address(settings.state_folder):
+                kafka = self._start_node(services)
+            # One source must not keep the pipelines of others from running.
+            if not (kafka and stored_connectors(kafka, settings.name).keys() - {settings.name}):
+                raise
+            log.warning("%s", fault)
         self._jars = [fetch_jars(each, settings) for each in spark_jars(settings)] if self._applies else []
         load_kernels(settings.state_folder)
-        if settings.kafka:
-            kafka = Cluster.at(settings.kafka, settings)
+        # The lock of a local node admits no second worker, so that needs no lease.
+        if kafka and settings.kafka:
             self._lease = services.enter_context(closing(Lease(settings, kafka)))
-            return kafka
-        # Its lock admits no second worker, so it needs no lease.
-        self._node = start_node(settings, services, lambda: bool(self._slot_holders) or not settings.source)
+        return kafka or self._start_node(services)
+
+    def _start_node(self, services: ExitStack) -> Cluster:
+        self._node = start_node(self.settings, services, lambda: bool(self._slot_holders) or not self.settings.source)
         self._keepers.append(Keeper(self._node.child))
-        return Cluster.at(self._node.address, settings)
+        return Cluster.at(self._node.address, self.settings)
 
     def _stand_by(self, kafka: Cluster) -> bool:
         """Returns once this worker leads. True if it did so at once."""
@@ -131,7 +139,7 @@ class Supervisor:
             raise UsageError(f"The worker {self.settings.name} runs at {leader} already: use `walbrook wait`.")
         if self.settings.source:
             with suppress(UnreachableError):
-                require_same_source(self.settings, stored_state(kafka, self.settings.name))
+                identify_source(self.settings, stored_state(kafka, self.settings.name))
         log.info("Standing by, since the worker %s runs at %s", self.settings.name, leader)
         while self.leader_url:
             time.sleep(_TICK_SECONDS)
@@ -147,7 +155,8 @@ class Supervisor:
             self._pipelines = pipelines
             while len(pipelines) == 1 and pipelines.own and pipelines.own.is_starting and not self.leader_url:
                 self._tend()
-                time.sleep(0.05)
+                if self._wants_drop.wait(0.05):
+                    return True
             self._tend()
             if self._applies:
                 self._keepers.append(Keeper(start_apply_job(settings, kafka, self._jars, stages), gives_up=is_first))
@@ -221,3 +230,12 @@ class Supervisor:
             if settings.name == self.settings.name
             else f"walbrook drop --pipeline {settings.name}, while it runs",
         )
+
+
+def _heed(found: list[Finding]) -> None:
+    for finding in found:
+        if finding.severity is Severity.ERROR:
+            raise UsageError(finding.message)
+    for finding in found:
+        if finding.severity is Severity.WARNING:
+            log.warning("%s", finding.message)
