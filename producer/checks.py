@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from producer.catalog import Catalog
-from producer.hiding import column_names, full_names, hidden_columns, refusing_hidden_key
+from producer.hiding import column_names, hidden_columns, refusing_hidden_key
 from producer.postgres import Connection, connect, one_row
 from producer.selection import matching, require_match
 from producer.slots import find_slot
@@ -20,6 +20,12 @@ _OLDEST_VERSION = 140000
 # One for the stream, and one that exports a snapshot.
 _SLOTS_NEEDED = 2
 
+_COLUMNS = """
+select concat_ws('.', nspname, relname, attname)
+from pg_attribute join pg_class c on c.oid = attrelid join pg_namespace n on n.oid = relnamespace
+where relkind in ('r', 'p') and not relispartition and attnum > 0 and not attisdropped and nspname <> 'pg_catalog'
+"""
+
 
 class Severity(StrEnum):
     ERROR = "error"  # the pipeline cannot start
@@ -32,6 +38,7 @@ class Finding:
     severity: Severity
     message: str
     sql: str | None = None
+    setting: str | None = None  # the one to correct
 
 
 def _with_sql(severity: Severity, cause: str, sql: str, afterwards: str = "") -> Finding:
@@ -104,7 +111,7 @@ def _slot(connection: Connection, settings: Settings) -> Iterator[Finding]:
     slot = find_slot(connection, settings.slot_name)
     if slot and (slot.plugin, slot.database) != ("pgoutput", connection.info.dbname):
         message = f"The slot {settings.slot_name} belongs to another database or plugin: give another --name or --slot."
-        yield Finding(Severity.ERROR, message)
+        yield Finding(Severity.ERROR, message, setting="slot")
 
 
 def _tables(connection: Connection, settings: Settings, accepted: Collection[str] | None) -> Iterator[Finding]:
@@ -134,7 +141,7 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         try:
             require_match(pattern, reading.listing)
         except UsageError as error:
-            yield Finding(severity(pattern), str(error))
+            yield Finding(severity(pattern), str(error), setting="tables")
 
     access = Access(info.user, info.server_version, publication)
     for table in reading.tables.values():
@@ -143,11 +150,13 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         for refusal in refusing_hidden_key(verdict, table, hidden).refusals.values():
             if not (refusal.is_passing or (refusal.sets_identity and settings.set_replica_identity)):
                 yield Finding(Severity.TABLE, str(refusal.problem), refusal.fix and f"{refusal.fix};")
-    known = [name for table in reading.tables.values() for name in full_names(table.root).values()]
-    for regex in (*settings.include_columns, *settings.exclude_columns):
+    rules = dict.fromkeys(settings.include_columns, "include_columns")
+    rules |= dict.fromkeys(settings.exclude_columns, "exclude_columns")
+    known = [name for (name,) in connection.execute(_COLUMNS)] if rules else []
+    for regex, setting in rules.items():
         if not any(map(parse_regex(regex).fullmatch, known)):
             remedy = did_you_mean(regex.strip("/"), known, "it must match a whole schema.table.column.")
-            yield Finding(severity(regex), f"No column of the chosen tables matches {regex}: {remedy}")
+            yield Finding(severity(regex), f"No column matches {regex}: {remedy}", setting=setting)
     for pattern, section in settings.table.items():
         tables = matching([pattern], (table.root.name for table in reading.tables.values()))
         columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}

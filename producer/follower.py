@@ -168,6 +168,12 @@ class Follower:
         if has_begun or not self.notes.is_requested or self.notes.stop:
             self.renew("`tables resync` or `verify --repair` asked for it", requested=True)
 
+    def column_shown_by(self, others: Settings) -> str | None:
+        """A hidden column that other settings would not hide."""
+        root, key = self.source.root, [column.name for column in self.table.shape.key_columns]
+        shown = self.notes.hidden - hidden_columns(others, root, self.notes.names, key)
+        return next((column.name for column in root.columns if column.number in shown), None)
+
     def retry_now(self) -> None:
         self._backoff.reset()
 

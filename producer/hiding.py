@@ -14,23 +14,20 @@ from schemas.settings import Settings
 Names = dict[int, frozenset[str]]  # by attnum
 
 
-def column_rules(settings: Settings) -> tuple[set[str], set[str]]:
+def _rules(settings: Settings) -> tuple[set[str], set[str]]:
     return set(settings.include_columns), set(settings.exclude_columns)
-
-
-def full_names(root: Heap) -> dict[int, str]:
-    return {column.number: f"{root.name.schema}.{root.name.name}.{column.name}" for column in root.columns}
 
 
 def column_names(settings: Settings, root: Heap, earlier: Names) -> Names:
     """None are kept without rules. Dropped columns stay, since events that hold them may still come."""
-    if not any(column_rules(settings)):
+    if not any(_rules(settings)):
         return {}
-    return earlier | {number: earlier.get(number, frozenset()) | {name} for number, name in full_names(root).items()}
+    now = {column.number: f"{root.name.schema}.{root.name.name}.{column.name}" for column in root.columns}
+    return earlier | {number: earlier.get(number, frozenset()) | {name} for number, name in now.items()}
 
 
 def hidden_columns(settings: Settings, root: Heap, names: Names, key: Collection[str]) -> frozenset[int]:
-    included, excluded = (list(map(parse_regex, rules)) for rules in column_rules(settings))
+    included, excluded = (list(map(parse_regex, rules)) for rules in _rules(settings))
     key_numbers = {column.number for column in root.columns if column.name in key}
 
     def is_hidden(number: int) -> bool:

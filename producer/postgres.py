@@ -121,6 +121,10 @@ def _login_problem(error: psycopg.Error, where: str) -> Problem:
     cause = first_line(error).rpartition("failed: ")[2].removeprefix("FATAL:").strip()
     if "no password supplied" in cause:
         return Problem(Code.SOURCE_REFUSES, "PostgreSQL asks for a password", "give it in --source, or in PGPASSWORD.")
+    if "certificate" in cause or "does not support SSL" in cause:
+        return Problem(
+            Code.SOURCE_REFUSES, f"TLS with PostgreSQL failed ({cause})", "correct the ssl parts of --source."
+        )
     if any(refusal in cause for refusal in _REFUSALS):
         remedy = "correct --source, or the role; `walbrook check` gives the SQL for a missing right."
         return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses the login ({cause})", remedy)

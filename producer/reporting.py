@@ -1,13 +1,23 @@
 """A table's status, as far as the control topic tells it."""
 
 import time
+from functools import lru_cache
 
 from producer.progress import applied_lsn, problem_of, state_of
+from producer.selection import Selection
 from schemas.control import Arrival, Table
-from schemas.control_state import ControlState
+from schemas.control_state import ControlState, load_record
 from schemas.lsn import format_lsn
 from schemas.settings import Settings
 from schemas.status import CopyStatus, ProblemStatus, TableStatus
+
+
+@lru_cache
+def overrides(stored: bytes | None) -> tuple[list[str], list[str]]:
+    """The patterns that were added to the configured tables, and removed from them."""
+    selection = load_record(Selection, stored) if stored else Selection()
+    added = [text for text, follow in selection.rules if follow and text not in selection.configured]
+    return added, [text for text, follow in selection.rules if not follow]
 
 
 def oldest_queued(table: Table, control: ControlState) -> Arrival | None:

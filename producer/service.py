@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from producer.diagnosis import diagnose, is_stall, is_undecodable
-from producer.hiding import column_rules
 from producer.notes import Notes
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
@@ -26,7 +25,7 @@ from schemas.errors import UnreachableError, UsageError
 from schemas.kafka import Cluster
 from schemas.logs import pipeline_name
 from schemas.lsn import Lsn
-from schemas.names import display_name
+from schemas.names import TablePattern, display_name
 from schemas.problems import Backoff, Code, ErrorClass, Problem, problem_in
 from schemas.settings import Settings
 from schemas.status import TableStatus
@@ -178,14 +177,19 @@ class Producer:
         """The heir takes the tables first, so that no crash leaves one in neither pipeline."""
 
         def look(registry: Registry) -> list[tuple[Table, Notes]]:
-            return [(follower.table, follower.notes) for follower in registry.named(patterns)]
+            followers = registry.named(patterns)
+            for follower in followers:
+                if column := follower.column_shown_by(heir.settings):
+                    cause = f"{heir.settings.name} would send the private column {column} of {follower}"
+                    raise UsageError(f"{cause}: exclude it there first.")
+            return [(follower.table, follower.notes) for follower in followers]
 
         ours, theirs = self.control.pipeline, heir.control.pipeline
         assert ours and theirs
         if (ours.system_identifier, ours.database) != (theirs.system_identifier, theirs.database):
             raise UsageError(f"The pipeline {theirs.name} follows another database: choose one of {ours.database}.")
-        if any(column_rules(self.settings)) and column_rules(self.settings) != column_rules(heir.settings):
-            raise UsageError(f"{theirs.name} might send private columns: give it the column lists of {ours.name}.")
+        if all(heir._follows(pattern) and not self._follows(pattern) for pattern in patterns):
+            return  # moved already
         tables = self._command(look, seconds)
         for table, _ in tables:
             if table.heir_of and not ((ack := self.control.acks.get(table.oid)) and ack.generation == table.generation):
@@ -194,6 +198,9 @@ class Producer:
                 )
         heir._command(lambda registry: registry.adopt(tables, ours.owner), seconds)
         self.remove([display_name(table.schema, table.name) for table, _ in tables], seconds)
+
+    def _follows(self, pattern: str) -> bool:
+        return any(TablePattern.parse(pattern).matches(each.schema, each.name) for each in self.control.tables.values())
 
     def find(self, patterns: Sequence[str]) -> Future[tuple[Any, int]]:
         """The OIDs of the tables that match, or of all, after a new look at the catalog."""

@@ -110,6 +110,8 @@ class PipelineStatus(BaseModel):
     waiting: str | None = Field(description="The open transaction that a new slot waits for.")
     error: str | None = Field(description="The cause and the remedy of a fault.")
     problem: ProblemStatus | None = Field(description="That fault in fields.")
+    added_tables: list[str] = Field(description="What was added or moved here, besides the tables of its settings.")
+    removed_tables: list[str] = Field(description="What was removed or moved away, whatever its settings say.")
     tables: list[TableStatus] = Field(description="Its tables.")
 
 

@@ -58,14 +58,15 @@ class LakeTable:
         self._vacuumed_at: float = folder.info(_VACUUMED).mtime_ns / 1e9
 
     def _require_ours(self, heir_of: str | None, *, is_marked: bool) -> None:
-        path, cause = self.folder.path, None
+        path, cause, remedy = self.folder.path, None, "move it away, or give another --lake."
         if self.delta.exists and self.delta.owner not in (self.pipeline.owner, heir_of or self.pipeline.owner):
             maker = f"the pipeline {self.delta.owner}" if self.delta.owner else "another program"
             cause = f"{path} is a Delta table of {maker}"
+            if self.delta.owner:
+                remedy = "use `tables move`, or another --lake or lake_folder. If that pipeline is gone, move it away."
         elif not self.delta.exists and not is_marked and self.folder.names_in():
             cause = f"{path} holds files that are not Walbrook's"
         if cause:
-            remedy = "move it away, or give another --lake."
             raise Problem(Code.FOREIGN_TABLE, f"{cause}, so it is left alone", remedy).error()
 
     def is_current(self) -> bool:

@@ -283,7 +283,9 @@ def test_server_encodings(services, tmp_path, encoding, text):
         def against(name, value, element):
             row = {"id": pa.array([1], pa.int32()), "s": [value], "a": [[element]]}
             write_deltalake(tmp_path / name, pa.table(row | {"_rescued_data": pa.nulls(1, pa.string())}))
-            return named(compare(subject_of(connection, "public", "t", tmp_path / name), Halves(connection), 9))
+            return named(
+                compare(subject_of(connection, "public", "t", tmp_path / name), Halves(connection), 9, Settings())
+            )
 
         assert against("right", text, text) == []
         assert against("misread", "é", "é") == ([] if text == "é" else [("changed", 1, "s", "a")])

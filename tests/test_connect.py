@@ -210,6 +210,12 @@ def test_a_table_moves_between_pipelines_and_keeps_its_lake_table(worker, databa
         database.run("insert into orders_renamed select max(id) + 1 from orders_renamed")
         assert worker.equal_tables(heir, database)["orders_renamed"].path == path
         assert "orders_renamed" not in worker.equal_tables(origin, database)
+    worker.must("tables", "move", "public.orders_renamed", "--to", first)
+    assert "Removed from the tables of its settings: public.orders_renamed" in worker.must(
+        "status", "--pipeline", second
+    )
+    worker.http.patch(f"/connectors/{first}/config", json={"column.exclude.list": "public.people.name"})
+    assert "private column name" in worker.cli("tables", "move", "public.people", "--to", second).stderr
     assert worker.must("wait").count("The lake has everything of") == 2
     assert "equal, 3 rows" in worker.must("verify", "--pipeline", first)
 
@@ -248,6 +254,8 @@ def test_deleting_a_connector_that_never_got_to_its_first_cut_frees_its_slot_and
 
     database.run("select pg_create_logical_replication_slot('theirs', 'pgoutput')")
     config = worker.config(database, slot_name="theirs")
+    assert "adopt_slot" in worker.errors(config)["slot.name"]
+    config["adopt_slot"] = True
     worker.connect.create_connector({"name": name, "config": config, "initial_state": "STOPPED"})
     worker.connect.delete_connector(name)
     assert database.made_objects() == ["theirs"]
@@ -264,7 +272,8 @@ def test_validation_names_each_key_and_its_remedy(worker, database):
     assert found.keys() == {"transforms", "table.includ.list", "snapshot.mode", "slot.name", "database.user"}
     assert "did you mean table.include.list?" in found["table.includ.list"]
     assert "no regular expression" in errors(column_exclude_list="(")["column.exclude.list"]
-    assert "did you mean public.orders?" in str(errors(table_include_list="public.ordrs"))
+    assert "did you mean public.orders?" in errors(table_include_list="public.ordrs")["table.include.list"]
+    assert "column.exclude.list" in errors(column_blacklist="x")["column.blacklist"]
     assert "did you mean public.people.name?" in str(errors(column_exclude_list="public.people.nam"))
     assert "does not exist" in str(errors(database_dbname="typo"))
 
@@ -344,3 +353,15 @@ def test_the_api_needs_its_login_and_answers_no_other_site(running):
             http.post("/connectors", content=content, headers={"Content-Type": "application/json"}).status_code == 413
         )
     assert "Content-Type" in http.post("/connectors", data={"name": "x"}).json()["message"]
+
+
+def test_an_offline_drop_leaves_the_local_node_to_the_other_pipelines(database, new_pipeline):
+    database.run(TABLES)
+    pipeline, name = new_pipeline("public.orders", "--secret-variables", "SHOP", kafka=None), f"{database.name}-b"
+    pipeline.start("produce", env=os.environ | {"SHOP": database.password})
+    pipeline.client.request("POST", "/connectors", {"name": name, "config": database.connector_config("people")})
+    eventually(lambda: len(database.made_objects()) == 4)
+    pipeline.stop()
+    answers = [walbrook("drop", *pipeline.flags, "--yes", "--name", each) for each in (pipeline.name, name, "other")]
+    assert [each.returncode for each in answers] == [2, 2, 0] and answers[2].stdout.startswith("Nothing is left")
+    assert len(database.made_objects()) == 4 and (pipeline.home / "state/kafka/data").exists()

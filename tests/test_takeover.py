@@ -33,14 +33,7 @@ def test_a_second_worker_stands_by_and_takes_over(services, database, new_pipeli
         assert (mistaken.returncode, "another database" in mistaken.stderr) == (2, True), mistaken.stderr
 
         # The one that stands by passes requests on.
-        info, name = database.connection.info, f"{database.name}-u"
-        config = {
-            "connector.class": "Walbrook",
-            "database.hostname": info.host,
-            "database.port": info.port,
-            "tables": "u",
-        }
-        config |= {"database.user": info.user, "database.dbname": info.dbname, "database.password": "${env:SHOP}"}
+        name, config = f"{database.name}-u", database.connector_config("u")
         second.client.request("POST", "/connectors", {"name": name, "config": config})
 
         def assert_flows(worker):

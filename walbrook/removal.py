@@ -7,10 +7,11 @@ from pydantic import BaseModel
 
 from infra.kafka_node import KafkaNode, node_folder
 from producer.postgres import public_dsn
+from producer.setup import stored_state
 from producer.teardown import Removal, plan_removals
 from schemas.connectors import stored_connectors
 from schemas.errors import UsageError
-from schemas.kafka import Cluster
+from schemas.kafka import Cluster, list_topics
 from schemas.settings import Settings
 
 
@@ -32,8 +33,11 @@ def all_removals(settings: Settings, kafka: Cluster | None, node: KafkaNode | No
             f"The worker {settings.name} also has the pipelines {', '.join(sorted(others))}, whose slots nothing would "
             "free: while it runs, drop each with --pipeline first."
         )
+    guests = _guests_of_node(kafka, settings.name) if kafka and node else {}
+    if worker := guests.get(settings.name):
+        raise UsageError(f"{settings.name} is a connector of the worker {worker}: start that, and give --pipeline.")
     removals = plan_removals(settings, kafka)
-    if node:
+    if node and not guests:
         folder = node_folder(settings.state_folder)
 
         def remove_node() -> None:
@@ -42,3 +46,12 @@ def all_removals(settings: Settings, kafka: Cluster | None, node: KafkaNode | No
 
         removals.append(Removal(f"the local Kafka node's data in {folder}", remove_node))
     return removals
+
+
+def _guests_of_node(kafka: Cluster, name: str) -> dict[str, str | None]:
+    """What else needs the node's data: pipelines, each with its worker if it is a connector."""
+    guests: dict[str, str | None] = {}
+    others = {topic.partition(".")[0] for topic in list_topics(kafka)} - {name}
+    for other in others:
+        guests |= {each: other for each in stored_connectors(kafka, other) if each != other}
+    return {other: None for other in others if stored_state(kafka, other).pipeline} | guests

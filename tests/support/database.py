@@ -71,6 +71,20 @@ class Database:
                    where nspname = %s and relkind in ('r', 'p') and not relispartition order by 1"""
         return [name for (name,) in self.run(query, [schema])]
 
+    def connector_config(self, tables):
+        """With its password in the variable SHOP."""
+        info = self.connection.info
+        login = {
+            "hostname": info.host,
+            "port": info.port,
+            "user": info.user,
+            "dbname": info.dbname,
+            "password": "${env:SHOP}",
+        }
+        return {"connector.class": "Walbrook", "tables": tables} | {
+            f"database.{key}": each for key, each in login.items()
+        }
+
     def made_objects(self):
         """The slots and publications of this database."""
         query = """select slot_name::text from pg_replication_slots where database = current_database()

@@ -64,7 +64,7 @@ def history(worker: ThisWorker, since: float = 0) -> dict[str, list[Moment]]:
 @router.post("/barrier")
 def barrier(worker: ThisWorker, patience: _Patience, pipeline: str | None = None) -> dict[str, str]:
     """For each running pipeline, a position past all that is committed now."""
-    running = (each for each in _one_or_all(worker, pipeline) if not each.is_halted)
+    running = (each for each in _one_or_all(worker, pipeline) or [worker.pipelines[None]] if not each.is_halted)
     return {each.name: format_lsn(each.producer.barrier(patience.seconds)) for each in running}
 
 
@@ -76,7 +76,7 @@ def move_tables(worker: ThisWorker, asked: _Move, pipeline: str | None = None) -
     origin = others[0] if pipeline is None and len(others) == 1 else worker.pipelines[pipeline]
     if origin is heir:
         raise UsageError(f"Tables cannot move from {heir.name} to itself: give --to another pipeline.")
-    origin.producer.move(asked.tables, heir.producer, COMMAND_SECONDS)
+    origin.started_producer().move(asked.tables, heir.started_producer(), COMMAND_SECONDS)
     return status(worker, heir.name)
 
 
@@ -89,7 +89,7 @@ def change_tables(
 ) -> Status:
     """Does `add`, `remove`, `resync`, `pause` or `resume` to `{"tables": [...]}`."""
     chosen = worker.pipelines[pipeline]
-    getattr(chosen.producer, action)(choice.tables, COMMAND_SECONDS)
+    getattr(chosen.started_producer(), action)(choice.tables, COMMAND_SECONDS)
     return status(worker, chosen.name)
 
 

@@ -23,6 +23,8 @@ _TASK_STATES = {TableState.PENDING: "UNASSIGNED", TableState.PAUSED: "PAUSED", T
 def _as_text(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
+    if isinstance(config.get("config"), dict):
+        raise ValueError('this route takes the config alone, without {"name": ..., "config": ...} around it')
     return {key: json.dumps(value) if isinstance(value, int | float) else value for key, value in config.items()}
 
 
@@ -76,7 +78,8 @@ class ConnectorView:
 
     def task_status(self, task: int) -> Json:
         table = self.table(task)
-        return {"id": task} | self._state(_TASK_STATES.get(table.state, "RUNNING"), f"{table}: {table.error}")
+        usual = "RUNNING" if self._status.state in (PipelineState.RUNNING, PipelineState.PAUSED) else "UNASSIGNED"
+        return {"id": task} | self._state(_TASK_STATES.get(table.state, usual), f"{table}: {table.error}")
 
     def _state(self, state: str, trace: str | None) -> Json:
         return {"state": state, "worker_id": self._worker_id} | ({"trace": trace} if state == "FAILED" else {})

@@ -43,7 +43,10 @@ class Guard:
             return error_response(403, "The API answers programs and its own page, and no other web pages.")
         given = request.headers.get("authorization", "")
         if self._login and path != "/health" and not secrets.compare_digest(given.encode(), self._login.encode()):
-            refusal = error_response(401, "The API needs its login: give the worker's api_user and api_password.")
+            refusal = error_response(
+                401,
+                "The API needs its login: give api_user and api_password (WALBROOK_API_PASSWORD).",
+            )
             refusal.headers["WWW-Authenticate"] = 'Basic realm="Walbrook", charset="UTF-8"'
             return refusal
         return None

@@ -40,6 +40,9 @@ def _show(pipeline: PipelineStatus) -> None:
     print("Positions:", ", ".join(f"{name} {lsn or 'none'}" for name, lsn in positions.items()))
     if pipeline.problem or pipeline.waiting:
         print(printable(pipeline.waiting or _describe(pipeline.problem)))
+    for verb, patterns in (("Added to", pipeline.added_tables), ("Removed from", pipeline.removed_tables)):
+        if patterns:
+            print(printable(f"{verb} the tables of its settings: {', '.join(patterns)}"))
     console = Console()
     Console(width=None if console.is_terminal else 1000).print(status_table(pipeline.tables))
     for table in pipeline.tables:

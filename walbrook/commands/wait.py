@@ -32,8 +32,6 @@ def wait(
     goals = wait_for_lake(Client(settings, url, pipeline), timeout)
     for name, lsn in goals.items():
         print(f"The lake has everything{f' of {name}' * (len(goals) > 1)} up to {format_lsn(lsn)}.")
-    if not goals:
-        print("The worker has no pipeline.")
 
 
 def wait_for_lake(client: Client, timeout: float | None) -> dict[str, Lsn]:

@@ -1,19 +1,29 @@
 """What a connector's config must pass, against the source, Kafka and the other pipelines, before it is stored."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 from psycopg.conninfo import conninfo_to_dict
 
 from producer.checks import Severity, check_source
+from producer.postgres import connect
 from producer.setup import identify_source, stored_state
+from producer.slots import find_slot
 from producer.teardown import own_topics
 from producer.topics import Topics
 from schemas import control
-from schemas.errors import UsageError, WalbrookError
+from schemas.errors import WalbrookError
 from schemas.kafka import Cluster
 from schemas.settings import Settings
-from walbrook.worker.connector_config import Config, ConfigError, settings_with_login
+from walbrook.worker.connector_config import Config, ConfigError, in_keys, settings_with_login
 from walbrook.worker.pipeline import Pipeline
+
+_KEYS_OF: dict[str | None, tuple[str, ...]] = {
+    "tables": ("table.include.list", "tables", "schema.include.list"),
+    "include_columns": ("column.include.list",),
+    "exclude_columns": ("column.exclude.list",),
+    "slot": ("slot.name", "name"),
+}
 
 
 def admit(config: Config, worker: Settings, kafka: Cluster, pipelines: Iterable[Pipeline]) -> None:
@@ -25,18 +35,30 @@ def admit(config: Config, worker: Settings, kafka: Cluster, pipelines: Iterable[
     accepted = (*before.tables, *before.include_columns, *before.exclude_columns) if before else ()
     stored = stored_state(kafka, settings.name)
     try:
-        if findings := [each.message for each in check_source(settings, accepted) if each.severity is Severity.ERROR]:
-            raise UsageError(" ".join(findings))
+        findings = [each for each in check_source(settings, accepted) if each.severity is Severity.ERROR]
+        if findings:
+            raise ConfigError({_key_of(each.setting, config): in_keys(each.message) for each in reversed(findings)})
         source = identify_source(settings, stored)
+        with closing(connect(settings.dsn)) as connection:
+            is_foreign = find_slot(connection, settings.slot_name) and not stored.pipeline
+    except ConfigError:
+        raise
     except WalbrookError as error:
-        raise ConfigError({"database.hostname": str(error).replace("--source", "the database.* keys")}) from None
+        raise ConfigError({_key_of(None, config): in_keys(str(error))}) from None
     if errors := dict(each for other in others.values() for each in _clashes(settings, source, other)):
         raise ConfigError(errors)
+    if is_foreign and config.get("adopt_slot") != "true":
+        cause = f"The slot {settings.slot_name} exists, and its reader would lose its changes"
+        raise ConfigError({"slot.name": f"{cause}: choose another, or set adopt_slot to true."})
     prefix, ours = f"{settings.table_topic_prefix}.", own_topics(settings.name, stored)
     for topic in Topics(kafka).with_messages(prefix):
         if topic not in ours and "." in topic.removeprefix(prefix):
             cause = f"The topic {topic} holds another program's messages, whose readers would not know Walbrook's"
             raise ConfigError({"topic.prefix": f"{cause}: choose another prefix."})
+
+
+def _key_of(setting: str | None, config: Config) -> str:
+    return next((key for key in _KEYS_OF.get(setting, ()) if key in config), "database.hostname")
 
 
 def _clashes(ours: Settings, source: control.Pipeline, other: Pipeline) -> Iterator[tuple[str, str]]:

@@ -65,7 +65,8 @@ KEYS = {
     "table.exclude.list": Key("Regexes for schema.table: not these."),
     "column.include.list": Key("Regexes for schema.table.column: only these, and keys."),
     "column.exclude.list": Key("Regexes for schema.table.column: these never reach Kafka or the lake."),
-    "slot.name": Key("The slot to make or adopt. Default: the name.", setting="slot"),
+    "slot.name": Key("The slot to make. Default: the name.", setting="slot"),
+    "adopt_slot": Key("Take over a slot that exists. Its earlier reader loses its changes.", choices=("true", "false")),
     "publication.name": Key("The publication to make or adopt. Default: the name.", setting="publication"),
     "publication.autocreate.mode": Key("Only the chosen tables are published.", choices=("filtered",)),
     "topic.prefix": Key("Starts the name of each new table topic. Default: the name.", setting="topic_prefix"),
@@ -85,7 +86,25 @@ _WHY_NOT = {
     r".*\.(handling|precision)\.mode|include\.unknown\.datatypes": "each type has one exact form in the lake",
     r"signal\..*|incremental\.snapshot\..*": "`walbrook tables resync` copies a table again",
     r"column\.(mask|truncate)\..*": "values are not masked, so keep private ones out with column.exclude.list",
-    r"errors\..*": "no event is ever skipped",
+    r"errors\..*|skipped\.operations": "no event is ever skipped",
+    r"message\.key\.columns": "a table's key is its replica identity",
+    r"snapshot\.select\..*": "a copy has all of a table's rows",
+}
+# Removing one of these would send more than before.
+_RENAMED = {
+    f"{kind}.{old}": f"{kind}.{new}.list"
+    for kind in ("schema", "table", "column")
+    for old, new in (("whitelist", "include"), ("blacklist", "exclude"))
+} | {"database.server.name": "topic.prefix"}
+_WORDS = {
+    "give it in --source, or in PGPASSWORD": "give database.password",
+    "--source": "database.*",
+    "--slot": "slot.name",
+    "--publication": "publication.name",
+    "--tables": "table.include.list",
+    "--name": "name",
+    "--lake": "lake_folder",
+    "starting once with --accept-restored": "setting accept_restored to",
 }
 
 
@@ -133,6 +152,11 @@ def settings_with_login(config: Config, worker: Settings) -> Settings:
     return settings_of(config, worker).model_copy(update={"source": _dsn(config, allowed)})
 
 
+def in_keys(message: str) -> str:
+    """The producer's messages name flags, which a connector does not have."""
+    return re.sub("|".join(map(re.escape, _WORDS)), lambda found: _WORDS[found[0]], message)
+
+
 def shown_value(name: str, config: Config) -> str | None:
     key, value = KEYS.get(name), config.get(name)
     return value if key and value and (not key.is_secret or REFERENCE.fullmatch(value)) else None
@@ -141,12 +165,17 @@ def shown_value(name: str, config: Config) -> str | None:
 def config_of(settings: Settings) -> dict[str, str]:
     """How the pipeline of a worker's own settings looks as a connector."""
     source = conninfo_to_dict(settings.dsn)
-    config = {name: str(source[key.libpq]) for name, key in KEYS.items() if key.is_required and key.libpq in source}
+    config = {name: str(source[key.libpq]) for name, key in KEYS.items() if key.libpq in source and not key.is_secret}
+    for name in ("include", "exclude"):
+        if rules := getattr(settings, f"{name}_columns"):
+            config[f"column.{name}.list"] = ",".join(rule[1:-1] for rule in rules)
     config |= {"name": settings.name, "connector.class": CLASSES[0], "tables": ",".join(settings.tables)}
     return config | {"slot.name": settings.slot_name, "publication.name": settings.publication_name}
 
 
 def _objection(name: str, value: str | None) -> str | None:
+    if name in _RENAMED:
+        return f"It has a new name: write {_RENAMED[name]}."
     if not (key := KEYS.get(name)):
         if why := next((why for pattern, why in _WHY_NOT.items() if re.fullmatch(pattern, name)), None):
             return f"Walbrook has no such key, since {why}: remove it."

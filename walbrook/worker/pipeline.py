@@ -1,10 +1,12 @@
 """One pipeline of a worker: its producer, which can be stopped and started, and its status in every state."""
 
 import logging
+import time
+from dataclasses import replace
 
 from producer.diagnosis import diagnose
 from producer.progress import flowing_lsn
-from producer.reporting import table_status
+from producer.reporting import overrides, table_status
 from producer.service import Producer
 from schemas.connectors import Connector, Target
 from schemas.control_state import ControlState
@@ -14,11 +16,13 @@ from schemas.lsn import Lsn, format_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.status import PipelineState, PipelineStatus, ProblemStatus, TableState
-from walbrook.worker.connector_config import ConfigError, settings_of, settings_with_login
+from walbrook.worker.connector_config import ConfigError, in_keys, settings_of, settings_with_login
 from walbrook.worker.meter import Meter
 from walbrook.worker.probe import Probe
 
 log = logging.getLogger(__name__)
+
+_START_SECONDS = 10
 
 
 class Pipeline:
@@ -43,7 +47,8 @@ class Pipeline:
         try:
             self.settings = self._probe.settings = self.with_login()
         except ConfigError as error:
-            self._refusal = Problem(Code.CONNECTOR_INVALID, str(error).rstrip("."), "then restart the connector.")
+            cause, _, remedy = next(iter(error.errors.values())).rpartition(": ")
+            self._refusal = Problem(Code.CONNECTOR_INVALID, cause, f"{remedy} Then restart the connector.")
             log.warning("%s", self._refusal, extra={"pipeline": self.name})
             return
         if self.connector.target is not Target.STOPPED:
@@ -106,11 +111,21 @@ class Pipeline:
         delay = (self._producer and self._producer.waiting) or self._problem
         raise UnreachableError(f"The pipeline is still starting. {delay or 'Try again in a moment.'}")
 
+    def started_producer(self) -> Producer:
+        """Gives one that was just restarted a moment."""
+        deadline = time.monotonic() + _START_SECONDS
+        while self.is_starting and not self._problem and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.producer
+
     @property
     def _problem(self) -> Problem | None:
+        problem = self._refusal or (producer.problem if (producer := self._producer) else None)
         if isinstance(failure := self.failure, Exception):
-            return diagnose(failure)
-        return self._refusal or (producer.problem if (producer := self._producer) else None)
+            problem = diagnose(failure)
+        if problem and not self.is_own:
+            return replace(problem, cause=in_keys(problem.cause), remedy=in_keys(problem.remedy))
+        return problem
 
     @property
     def control(self) -> ControlState:
@@ -124,6 +139,7 @@ class Pipeline:
             self.meter.complete(table_status(self.settings, table, control), control, retentions.get(table.topic))
             for table in sorted(control.tables.values(), key=lambda table: (table.schema, table.name))
         ]
+        added, removed = overrides(control.private.get("selection"))
         flushed = control.cut.lsn if control.cut else None
         written, confirmed = live.positions if live else (flushed, wal.confirmed if wal else None)
         return PipelineStatus(
@@ -142,6 +158,8 @@ class Pipeline:
             waiting=producer.waiting if (producer := self._producer) else None,
             error=str(problem) if problem else None,
             problem=ProblemStatus.of(problem),
+            added_tables=added,
+            removed_tables=removed,
             tables=tables,
         )
 
