@@ -59,7 +59,7 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
         assert list(map(list, pl.read_delta(path).sql(QUERY.format("self")).rows())) == EXPECTED
         assert list(map(list, duck.execute(QUERY.format("delta_scan(?)"), [path]).fetchall())) == EXPECTED
 
-    environment = spark.local_environment(Settings(), resolve(SPARK, Settings(), print), tmp_path)
+    environment = spark.local_environment(Settings(), [resolve(SPARK, Settings(), print)], tmp_path)
     # For Spark, NaN is the highest number. A file's bounds must not hide it.
     command = [sys.executable, "-c", SPARK_READER, QUERY.replace("n > 0", "n > 0 and r > 1"), *paths]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout

@@ -41,7 +41,7 @@ class Meter:
 
     def sample(self, control: ControlState, status: PipelineStatus) -> None:
         now = time.monotonic()
-        if self._samples and now < self._samples[-1][0] + _STEP_SECONDS:
+        if control.cut is None or (self._samples and now < self._samples[-1][0] + _STEP_SECONDS):
             return
         self._samples.append((now, {oid: _counts(table, control) for oid, table in control.tables.items()}))
         self._rates = {oid: self._rate_of(oid) for oid in control.tables}
@@ -49,7 +49,8 @@ class Meter:
         self.history.append(Moment(time=time.time(), lag_seconds=status.lag_seconds, events_per_second=rate))
 
     def _rate_of(self, oid: int) -> _Counts:
-        (began, first), *_, (now, last) = [(at, each[oid]) for at, each in self._samples if oid in each] * 2
+        (began, earlier), (now, later) = self._samples[0], self._samples[-1]
+        first, last = earlier.get(oid, _Counts()), later[oid]
         return _Counts(*(max(new - old, 0) / (now - began or 1) for old, new in zip(first, last, strict=True)))
 
     def complete(self, status: TableStatus, control: ControlState, retention: Retention | None) -> TableStatus:
