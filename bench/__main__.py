@@ -54,7 +54,9 @@ _QUICK = ("capture", "first_copy", "freshness")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(_WORKLOADS)}. Default: all.")
-    parser.add_argument("--quick", action="store_true", help="One run of three workloads, at a tenth of their size.")
+    parser.add_argument(
+        "--quick", action="store_true", help=f"One run of {', '.join(_QUICK)}, at a tenth of their size."
+    )
     parser.add_argument("--runs", type=int, help="Default: 3.")
     parser.add_argument("--scale", type=float, help="Multiplies rows and changes. Default: 1.")
     parser.add_argument("--system", choices=_SYSTEMS, help="Run only this one.")
@@ -65,23 +67,44 @@ def main() -> None:
     if unknown := set(asked.workloads) - _WORKLOADS.keys():
         parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(_WORKLOADS)}")
     kinds = [_SYSTEMS[asked.system]] if asked.system else list(_SYSTEMS.values())
-    runs, scale = asked.runs or (1 if asked.quick else 3), asked.scale or (0.1 if asked.quick else 1)
+    runs, scale = (1, 0.1) if asked.quick else (3, 1)
+    runs, scale = runs if asked.runs is None else asked.runs, scale if asked.scale is None else asked.scale
+
+    if runs < 1 or scale <= 0:
+        parser.error("--runs and --scale must be above 0")
+    for path in filter(None, (asked.keep, asked.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    try:
+        results = json.loads(asked.keep.read_text()) if asked.keep and asked.keep.exists() else []
+    except ValueError:
+        parser.error(f"{asked.keep} holds no results: give --keep a new file")
+    taken_with = {"runs": runs, "scale": scale, "system": asked.system}
+    if any(result["taken_with"] != taken_with for result in results):
+        parser.error(f"{asked.keep} was measured with other --runs, --scale or --system: give --keep a new file")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch data are removed
-    results = json.loads(asked.keep.read_text()) if asked.keep and asked.keep.exists() else []
     for name in asked.workloads or (_QUICK if asked.quick else _WORKLOADS):
         if any(result["workload"] == name for result in results):
+            print(f"{name}: kept in {asked.keep}", file=sys.stderr)
             continue
         samples = []
         with new_arena(kinds, runs, scale) as arena:
             for metric, system, value in _WORKLOADS[name](arena):
                 print(f"{name}: {metric.title}: {system}: {number(value)} {metric.unit}", file=sys.stderr)
                 samples.append((metric, system, value))
-        results += [{"workload": name} | result for result in summarise(samples)]
+        print(f"{name}: every run passed its check against the source", file=sys.stderr)
+        # The targets are for the full size. In a small run, start and warm-up outweigh the rest.
+        facts = {"workload": name, "taken_with": taken_with} | ({"target": None} if scale < 1 else {})
+        results += [result | facts for result in summarise(samples)]
         results.sort(key=lambda result: list(_WORKLOADS).index(result["workload"]))
         if asked.keep:
             asked.keep.write_text(json.dumps(results, indent=2))
     print(json.dumps(results, indent=2) if asked.json else as_table(results))
+    if scale < 1:
+        print(
+            "At this size, start and warm-up weigh more, so the ratios differ from those at full size.", file=sys.stderr
+        )
     if asked.chart:
         draw(results, asked.chart)
 

@@ -2,11 +2,10 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from producer.postgres import StoppingError
@@ -17,10 +16,6 @@ from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
 from schemas.names import control_topic
 
 ANY_PARTITION = -1
-_SAMPLED_VALUES, _SAMPLE_BYTES = 16, 64 << 10
-_COMPRESSING = {"compression.type": "lz4", "queue.buffering.max.kbytes": 32 << 10}
-# These bytes come faster than a broker takes them, and librdkafka spins while over five batches wait for it.
-_PLAIN = {"compression.type": "none", "queue.buffering.max.kbytes": 3 << 10}
 
 
 def into_pieces(value: bytes) -> list[bytes]:
@@ -34,46 +29,28 @@ def into_pieces(value: bytes) -> list[bytes]:
     return [PIECE_HEADER + write_avro(PIECE_SCHEMA, piece) for piece in pieces]
 
 
-def _shrinks(values: Sequence[bytes]) -> bool:
-    """Images, ciphertext and the like do not, and would still cost the client and the broker most of their time."""
-    spread = values[:: len(values) // _SAMPLED_VALUES + 1]
-    sample = b"".join(value[: _SAMPLE_BYTES // len(spread)] for value in spread)
-    return len(sample) < _SAMPLE_BYTES // 2 or len(pa.compress(sample, "lz4")) < 0.9 * len(sample)
-
-
 class Sink:
     """Sending blocks while Kafka is behind, which is what slows the readers down."""
 
     def __init__(self, kafka: Cluster, patience: float, stop: threading.Event, *, for_copies: bool = False) -> None:
         self._stop = stop
         self._failure: KafkaError | None = None
-        self._kafka = kafka
-        self._tuning = {
+        tuning = {
             "enable.idempotence": True,
+            "compression.type": "none" if for_copies else "lz4",  # Arrow compresses by column
             "partitioner": "murmur2",
             "linger.ms": 20,
             "batch.num.messages": 20_000,
             "queue.buffering.max.messages": 100_000,
+            "queue.buffering.max.kbytes": 32 << 10,
             "message.timeout.ms": int(1000 * patience),
             "delivery.report.only.error": not for_copies,
             "on_delivery": self._note_failure,
         }
-        self._clients: dict[bool, Producer] = {}  # by whether they compress
-        self._usual = self._client(compresses=not for_copies)  # Arrow compresses by column
-        # Until the next flush, a topic stays with one client, which keeps its messages in order.
-        self._client_of: dict[str, Producer] = {}
+        self._producer = Producer(client_config(kafka, tuning))
 
-    def _client(self, *, compresses: bool) -> Producer:
-        if compresses not in self._clients:
-            self._clients[compresses] = Producer(
-                client_config(self._kafka, self._tuning | (_COMPRESSING if compresses else _PLAIN))
-            )
-        return self._clients[compresses]
-
-    def send_all(self, topic: str, keys: Iterable[bytes], values: Sequence[bytes]) -> None:
-        if topic not in self._client_of:
-            self._client_of[topic] = self._client(compresses=_shrinks(values))
-        produce = self._client_of[topic].produce
+    def send_all(self, topic: str, keys: Iterable[bytes], values: Iterable[bytes]) -> None:
+        produce = self._producer.produce
         for key, value in zip(keys, values, strict=True):
             try:
                 produce(topic, value, key)
@@ -98,14 +75,13 @@ class Sink:
 
         while True:
             try:
-                self._client_of.setdefault(topic, self._usual).produce(topic, value, key, partition, on_delivery=report)
+                self._producer.produce(topic, value, key, partition, on_delivery=report)
                 return
             except BufferError:
-                self.poll(0.002)
+                self.poll(0.01)
 
     def poll(self, seconds: float = 0) -> None:
-        for client in self._clients.values():
-            client.poll(seconds / len(self._clients))
+        self._producer.poll(seconds)
         if self._failure:
             raise KafkaException(self._failure)
         if self._stop.is_set():
@@ -113,15 +89,13 @@ class Sink:
 
     def flush(self) -> None:
         """Returns only if Kafka has everything; librdkafka's own flush also succeeds after failed deliveries."""
-        while any(client.flush(0.2) for client in self._clients.values()):
+        while self._producer.flush(0.2):
             self.poll()
         self.poll()
-        self._client_of.clear()
 
     def close(self) -> None:
-        for client in self._clients.values():
-            client.purge()
-            client.flush(0)
+        self._producer.purge()
+        self._producer.flush(0)
 
     def _note_failure(self, error: KafkaError | None, _: Message) -> None:
         self._failure = self._failure or error

@@ -35,10 +35,3 @@ def test_a_row_past_the_limit_stops_its_table_and_names_the_key(schema):
     schema.play("update t set big = 'shrunk'")
     schema.pipeline.must("tables", "resync", f"{schema.name}.t")
     schema.assert_equal()
-
-
-def test_changes_keep_their_order_between_batches_that_compress_and_those_that_do_not(schema):
-    schema.begin("create table t (id int primary key, big bytea); insert into t select generate_series(1, 80)")
-    noise = "(select string_agg(sha512((g + id * 2000)::text::bytea), '') from generate_series(1, 1500) g)"
-    tables = schema.after(f"update t set big = {noise}; update t set big = repeat('a', 96000)::bytea;" * 2)
-    assert tables["t"]["copies"] == 1
