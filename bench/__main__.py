@@ -72,6 +72,8 @@ def main() -> None:
 
     if runs < 1 or scale <= 0:
         parser.error("--runs and --scale must be above 0")
+    if asked.chart and scale < 1:
+        parser.error("--chart shows the targets, which are for the full size")
     for path in filter(None, (asked.keep, asked.chart)):
         if not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")

@@ -17,6 +17,8 @@ def draw(results: Iterable[dict[str, Any]], path: Path) -> None:
         figure, axes = plt.subplots(figsize=(10, 1 + 0.24 * len(shown)), layout="constrained")
         colours = [_MET if ratio >= target else _MISSED for ratio, target in zip(ratios, targets, strict=True)]
         axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
+        for colour, label in ((_MET, "Met"), (_MISSED, "Missed")):
+            axes.scatter([], [], marker="s", color=colour, label=label)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.scatter(targets, places, s=150, marker="|", color="black", label="Target")
@@ -28,5 +30,5 @@ def draw(results: Iterable[dict[str, Any]], path: Path) -> None:
         axes.margins(x=0.1, y=0.02)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside upper right", ncols=2, frameon=False)
+        figure.legend(loc="outside upper right", ncols=4, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})

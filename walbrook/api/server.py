@@ -87,6 +87,9 @@ class ApiServer:
         host, port = address.split(":")
         try:
             listener = socket.create_server((host, int(port)))
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+            )  # or a reused connection waits 40 ms each time
         except OSError as error:
             cause = (error.strerror or "").partition(" (")[0].lower()
             raise UsageError(
