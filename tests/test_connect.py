@@ -355,13 +355,17 @@ def test_the_api_needs_its_login_and_answers_no_other_site(running):
     assert "Content-Type" in http.post("/connectors", data={"name": "x"}).json()["message"]
 
 
-def test_an_offline_drop_leaves_the_local_node_to_the_other_pipelines(database, new_pipeline):
+def test_no_slot_is_forgotten_by_a_start_without_its_source_or_by_an_offline_drop(database, new_pipeline):
     database.run(TABLES)
     pipeline, name = new_pipeline("public.orders", "--secret-variables", "SHOP", kafka=None), f"{database.name}-b"
     pipeline.start("produce", env=os.environ | {"SHOP": database.password})
     pipeline.client.request("POST", "/connectors", {"name": name, "config": database.connector_config("people")})
     eventually(lambda: len(database.made_objects()) == 4)
     pipeline.stop()
+    forgetful = walbrook(
+        "produce", "--name", pipeline.name, "--state", pipeline.home / "state", "--listen", pipeline.address
+    )
+    assert (forgetful.returncode, "give its --source" in forgetful.stderr) == (2, True)
     answers = [walbrook("drop", *pipeline.flags, "--yes", "--name", each) for each in (pipeline.name, name, "other")]
     assert [each.returncode for each in answers] == [2, 2, 0] and answers[2].stdout.startswith("Nothing is left")
     assert len(database.made_objects()) == 4 and (pipeline.home / "state/kafka/data").exists()

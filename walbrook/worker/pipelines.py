@@ -30,6 +30,11 @@ class Pipelines:
         self.kafka = kafka
         self._turn = threading.RLock()
         self._is_closed = False
+        if not settings.source and (forgotten := stored_state(kafka, settings.name).pipeline):
+            raise UsageError(
+                f"The pipeline {forgotten.name} follows the database {forgotten.database}, and its slot holds WAL: "
+                "give its --source, or `walbrook drop` it."
+            )
         stored = stored_connectors(kafka, settings.name)
         own = stored.pop(settings.name, Connector(settings.name))
         # Replaced whole, so that readers need no lock.
