@@ -23,6 +23,7 @@ _LOG_CONFIG = Path(__file__).with_name("spark-log4j2.properties")
 _JAVA_OPTIONS = ("-Duser.timezone=UTC", "-XX:+ExitOnOutOfMemoryError")
 # No rows pass through this JVM. Optimising its lukewarm code would take more CPU than it saves.
 _LIGHT_WORK = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256m")
+_QUIET = {"spark.log.level": "WARN"}  # or each poll of Kafka writes several lines
 _SECRET_NAME = re.compile(r"password|secret|token$|jaas|key\.pem|keystore\.key|user\.info", re.IGNORECASE)
 
 
@@ -107,7 +108,7 @@ def submit_command(settings: Settings, kafka: str, jars: Sequence[Path]) -> list
         str(spark_home() / "bin" / "spark-submit"),
         f"--driver-memory={_heap(settings)}",
         "--jars=" + ",".join(f"{folder}/*.jar" for folder in jars),
-        *(f"--conf={name}={value}" for name, value in early.items()),
+        *(f"--conf={name}={value}" for name, value in (_QUIET | early).items()),
         job.origin,
         *_job_flags(settings, kafka),
         *(f"--{setting.replace('_', '-')}={json.dumps(values)}" for setting, values in options.items() if values),

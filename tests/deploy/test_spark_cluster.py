@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -43,12 +44,12 @@ def test_a_worker_is_killed_in_the_middle_of_a_batch(services, database, new_pip
         return [each for each in api.get(f"/{application['id']}/allexecutors").json() if each["id"] != "driver"]
 
     eventually(lambda: len(executors()) == 2)
-    spark_side = [
-        each
-        for root in (job, *workers)
-        for each in (psutil.Process(root.pid), *psutil.Process(root.pid).children(True))
-    ]
-    assert database.password not in str([(each.cmdline(), each.environ()) for each in spark_side])
+    groups, seen = {each.pid for each in (job, *workers)}, []
+    for process in psutil.process_iter():
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):  # Hadoop starts many that end at once
+            if os.getpgid(process.pid) in groups:
+                seen.append(str((process.cmdline(), process.environ())))
+    assert len(seen) >= 6 and database.password not in "".join(seen)
 
     # Frozen first, so that it surely dies with a task of a batch in its hands.
     os.killpg(workers[0].pid, signal.SIGSTOP)
