@@ -104,7 +104,8 @@ def test_a_paused_table_waits_in_kafka_and_does_not_hold_the_slot(schema):
     schema.play("insert into t values (2, 'b'); insert into u values (1)")
     end = wal_end(schema.database)
     waited = pipeline.settle()
-    assert (waited.returncode, waited.stderr) == (1, f"{name} is paused: run `walbrook tables resume {name}`.\n")
+    remedy = f"run `walbrook tables resume {name}`, or resume its connector if that is paused."
+    assert (waited.returncode, waited.stderr) == (1, f"{name} is paused: {remedy}\n")
     assert (schema.table()["rows"], schema.table()["queued_events"], schema.table("u")["rows"]) == (1, 1, 1)
     eventually(lambda: confirmed(pipeline) >= end)
     for _ in range(2):
