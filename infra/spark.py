@@ -76,9 +76,8 @@ def local_environment(
     ]
     withheld = [f"{start}*" for start in (ENV_PREFIX, "PG", "SPARK_", "PYSPARK_", "HADOOP_")]
     withheld += settings.secret_variables
-    withheld += filter(
-        None, (each["variable"] for each in REFERENCE.finditer((settings.source or SecretStr("")).get_secret_value()))
-    )
+    secrets = " ".join(each.get_secret_value() for each in (settings.source, settings.hash_key) if each)
+    withheld += filter(None, (each["variable"] for each in REFERENCE.finditer(secrets)))
     kept = {name: value for name, value in os.environ.items() if not any(fnmatchcase(name, each) for each in withheld)}
     for name, options in _options(settings).items():
         kept[ENV_PREFIX + name.upper()] = json.dumps(_with_whole_paths(resolve_all(options)))

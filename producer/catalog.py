@@ -131,7 +131,7 @@ class Catalog:
         for oid, number, name, type_oid, modifier, length, xmin, dropped, generated, missing, default in attribute_rows:
             published = not dropped and (not generated or (generated == "s" and sends_stored))
             attribute = Attribute(
-                number, name, type_oid, modifier, length, xmin, dropped, bool(generated), published, missing, default
+                number, name, type_oid, modifier, length, xmin, dropped, bool(generated), published, default, missing
             )
             attributes[oid].append(types.with_nested_facts(attribute))
         indexes: defaultdict[int, list[UniqueIndex]] = defaultdict(list)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from producer.catalog import Catalog
-from producer.hiding import column_names, hidden_columns, refusing_hidden_key
 from producer.postgres import Connection, connect, one_row
-from producer.selection import matching, require_match
+from producer.rulings import Judge, require_sound
+from producer.selection import Selection, matching, require_match
 from producer.slots import find_slot
 from producer.source import Listing
-from producer.vetting import Access, incomplete_publication, statement, vet
+from producer.vetting import incomplete_publication, statement
 from schemas.errors import UsageError, did_you_mean
 from schemas.names import parse_regex
 from schemas.settings import Settings
@@ -137,17 +137,21 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         is_old = bool(publication and publication.is_ours) if accepted is None else pattern in accepted
         return Severity.WARNING if is_old else Severity.ERROR
 
-    for pattern in (*settings.tables, *settings.table):
+    for pattern in settings.tables:
         try:
             require_match(pattern, reading.listing)
         except UsageError as error:
             yield Finding(severity(pattern), str(error), setting="tables")
 
-    access = Access(info.user, info.server_version, publication)
-    for table in reading.tables.values():
-        verdict = vet(table, access)
-        hidden = hidden_columns(settings, table.root, column_names(settings, table.root, {}), verdict.key)
-        for refusal in refusing_hidden_key(verdict, table, hidden).refusals.values():
+    selection = Selection().with_sections({pattern: section.given for pattern, section in settings.table.items()})
+    rulings = Judge(settings, connection).rule_on(reading, selection, {}).values()
+    for pattern in settings.table:
+        try:
+            require_sound(pattern, selection, reading, rulings)
+        except UsageError as error:
+            yield Finding(severity(f"table.{pattern}"), str(error), setting=f"table.{pattern}")
+    for ruling in (each for each in rulings if not (each.fault and matching(settings.table, [each.source.root.name]))):
+        for refusal in ruling.verdict.refusals.values():
             if not (refusal.is_passing or (refusal.sets_identity and settings.set_replica_identity)):
                 yield Finding(Severity.TABLE, str(refusal.problem), refusal.fix and f"{refusal.fix};")
     rules = dict.fromkeys(settings.include_columns, "include_columns")
@@ -157,8 +161,3 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         if not any(map(parse_regex(regex).fullmatch, known)):
             remedy = did_you_mean(regex.strip("/"), known, "it must match a whole schema.table.column.")
             yield Finding(severity(regex), f"No column matches {regex}: {remedy}", setting=setting)
-    for pattern, section in settings.table.items():
-        tables = matching([pattern], (table.root.name for table in reading.tables.values()))
-        columns = {column.name for name in tables for column in reading.tables[name.oid].root.columns}
-        for column in sorted(section.types.keys() - columns) if tables else ():
-            yield Finding(severity(pattern), f"{pattern} has no column {column}: correct its `types` setting.")

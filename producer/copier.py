@@ -23,9 +23,19 @@ from typing import IO, Any
 
 from psycopg import sql
 
-from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
+from producer.conditions import condition_sql
+from producer.copy_job import ConditionError, CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
 from producer.limits import check_row_sizes
-from producer.postgres import Connection, StoppingError, connect, copy_out
+from producer.postgres import (
+    Connection,
+    StoppingError,
+    connect,
+    copy_out,
+    copy_query,
+    is_about_a_row,
+    one_row,
+    without_values,
+)
 from producer.ranges import LARGEST_RANGE, Extent
 from producer.sink import Sink
 from producer.slots import create_slot
@@ -129,11 +139,16 @@ class CopyRound(threading.Thread):
         settings = self._settings
         # Closing this drops the temporary slot; the snapshot lives on in those who imported it.
         with closing(connect(settings.dsn, settings.stall_timeout, replication=True)) as exporter:
+            (taken_at,) = one_row(exporter, "select (extract(epoch from now()) * 1000000)::int8")
             point, snapshot = create_slot(settings, exporter, f"walbrook_copy_{new_id()}", self.stop, note_wait)
             readers = SnapshotReaders(settings, snapshot)
         for job in self.jobs:
             job.point = point
-            job.progress = replace(job.progress, points=((job.progress.points or [point])[0], point))
+            job.progress = replace(
+                job.progress,
+                points=((job.progress.points or [point])[0], point),
+                taken_at=job.progress.taken_at or taken_at,
+            )
         return readers
 
     def _work_off(self, readers: SnapshotReaders) -> None:
@@ -175,7 +190,7 @@ class CopyRound(threading.Thread):
         except StoppingError:
             raise
         except Exception as error:
-            job.error = error
+            job.error = ConditionError(without_values(error)) if job.condition and is_about_a_row(error) else error
             if readers.is_broken:
                 raise
 
@@ -192,7 +207,7 @@ class CopyRound(threading.Thread):
             plan = _Plan(job, extents, total, size, list(job.progress.unread), can_resume=True)
         else:
             needs_key = {oid for oid, extent in extents.items() if extent.has_large_values}
-            can_resume = bool(job.encoder.shape.key) and all(job.can_go_by_key(extents[oid].heap) for oid in needs_key)
+            can_resume = job.may_resume and all(job.can_go_by_key(extents[oid].heap) for oid in needs_key)
             whole = [Range(oid, () if can_resume and oid in needs_key else 0) for oid in extents]
             plan = _Plan(job, extents, total, size, whole, can_resume)
         with self._sending:
@@ -234,10 +249,10 @@ class CopyRound(threading.Thread):
     def _read(self, connection: Connection, job: CopyJob, extent: Extent, part: Range, read: _Read) -> None:
         shape = job.encoder.shape
         columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in shape.columns)
-        unconverted = " (encoding 'SQL_ASCII')" if job.encoder.dialect.codec else ""
-        query = sql.SQL("copy (select {} from only {} where {}) to stdout" + unconverted).format(
-            columns, extent.heap.name.identifier, extent.condition(part)
+        select = sql.SQL("select {} from only {} where {} and {}").format(
+            columns, extent.heap.name.identifier, extent.condition(part), condition_sql(job.condition)
         )
+        query = copy_query(select, job.encoder.dialect.codec)
         with range_writer(read.file, stored_schema(shape.columns), part.heap) as writer:
             for text, count in copy_out(connection, query, _BATCH_BYTES, self.stop):
                 read.source_bytes += len(text)

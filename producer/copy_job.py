@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from producer.conditions import Condition
 from producer.encoding.encoder import Encoder
 from producer.source import Heap, PgType
 from schemas.columns import Column
@@ -19,6 +20,10 @@ class TooLargeForAutomaticCopyError(Exception):
 class NumberTooLargeError(Exception):
     def __init__(self, columns: list[Column]) -> None:
         self.columns = columns
+
+
+class ConditionError(Exception):
+    """A `where` failed on some row."""
 
 
 def new_id() -> str:
@@ -37,6 +42,9 @@ class CopyJob:
     size_limit: int | None
     can_widen: Callable[[Column], bool]
     progress: Copy
+    condition: Condition | None
+    may_resume: bool
+    may_store_keys: bool
     attempt: str = field(default_factory=new_id)
     point: Lsn | None = None
     waits_for: str = "open transactions"
@@ -50,6 +58,6 @@ class CopyJob:
     def can_go_by_key(self, heap: Heap) -> bool:
         """Only for built-in types are the session's operators sure to be those of the index."""
         index = heap.key_index
-        if index is None or not index.is_primary or self.encoder.dialect.codec:
+        if index is None or not index.is_primary or self.encoder.dialect.codec or not self.may_store_keys:
             return False
         return all(self.types[heap.attributes[number - 1].type_oid].is_builtin for number in index.columns)

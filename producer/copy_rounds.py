@@ -34,14 +34,14 @@ class CopyRounds:
             if all(job.is_over for job in each.jobs):
                 each.stop.set()
         self._rounds = [each for each in self._rounds if each.is_alive()]
-        waiting = [follower for follower in followers if follower.wants_copy]
+        waiting = [follower for follower in followers if follower.copies.is_due]
         # One snapshot at a time: it would wait for the same transactions.
         exporting = any(job.point is None for each in self._rounds for job in each.jobs)
         if not waiting or exporting or len(self._rounds) >= _MOST_ROUNDS:
             return
         first_offset = self._end_offset()
-        jobs = [follower.begin_copy(first_offset) for follower in waiting]
-        tables = {job.id: follower.table.oid for job, follower in zip(jobs, waiting, strict=True)}
+        jobs = [follower.copies.begin(first_offset) for follower in waiting]
+        tables = {job.id: follower.table.id for job, follower in zip(jobs, waiting, strict=True)}
         self._rounds.append(
             CopyRound(
                 self._settings, self._kafka, jobs, self._throttle, lambda job: self._is_ahead(job, tables[job.id])
@@ -67,7 +67,7 @@ class CopyRounds:
             return
         needed = []
         for follower in followers:
-            ack = self._ack_of(follower.table.oid)
+            ack = self._ack_of(follower.table.id)
             for key, copy in follower.table.live_copies.items():
                 needed.append(ack.staged[key].end_offset if ack and key in ack.staged else copy.first_offset)
         self._topics.trim(self._topic, min([*needed, self._end_offset()]))

@@ -14,6 +14,8 @@ def shape_drift(before: Shape, after: Shape) -> str | None:
     earlier = {column.id: column for column in before.columns}
     for column in after.columns:
         was = earlier.get(column.id, column)
+        if was.hashed != column.hashed:
+            return f"column {column.name} is hashed in another way now"
         # Under an override, the lake may hold less than the source.
         if was.type != column.type and (was.overridden or column.overridden or not column.type.holds(was.type)):
             return f"column {column.name} changed from {was.type} to {column.type}"

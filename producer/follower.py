@@ -11,24 +11,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from rich.filesize import decimal as format_size
-
-from producer.copy_job import CopyJob, NumberTooLargeError, TooLargeForAutomaticCopyError, new_id
-from producer.diagnosis import diagnose_copy
 from producer.drift import disturbs_copy, heap_drift, shape_drift
-from producer.encoding.encoder import Encoder
-from producer.hiding import column_names, hidden_columns, refusing_hidden_key
 from producer.limits import RowTooLargeError
 from producer.matching import Matcher
 from producer.notes import HeapNotes, Notes, Tally
+from producer.open_keys import dump_keys, load_keys
+from producer.rulings import Ruling
 from producer.shaping import ShapeBuilder
 from producer.source import Heap, PgType, SourceTable
-from producer.vetting import Refusal, Verdict
+from producer.table_copies import TableCopies
+from producer.vetting import Refusal
 from schemas.columns import Column, Fill, Shape
-from schemas.control import Ack, Copy, Cut, Part, Position, Table
+from schemas.control import Ack, Cut, Part, Position, Table
 from schemas.lsn import Lsn
 from schemas.names import display_name
-from schemas.problems import Backoff, Code, Problem
+from schemas.policy import Policy
+from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -47,8 +45,7 @@ class Clock(Protocol):
 
 
 class Follower:
-    builder: ShapeBuilder
-    source: SourceTable
+    ruling: Ruling
     types: Mapping[int, PgType]
 
     def __init__(
@@ -70,58 +67,81 @@ class Follower:
         self.tally = Tally()
         self.refusals: dict[int, Refusal] = {}
         self._publishing_problem: Problem | None = None
-        self._jobs: list[CopyJob] = []
-        self._backoff = Backoff()
+        self.copies = TableCopies(settings, self)
+        self.open_keys = load_keys(notes.open_keys or ())
         self._trusted_at = time.monotonic()
         self._acked_cut = 0
         self.matchers = {oid: Matcher(heap.settled, in_doubt=heap.in_doubt) for oid, heap in heaps.items()}
-        self._forget_unresumable()
+        self.copies.forget_unresumable()
 
     def __str__(self) -> str:
-        return display_name(self.table.schema, self.table.name)
+        return str(self.table)
 
-    def observe(self, source: SourceTable, types: Mapping[int, PgType], verdict: Verdict) -> None:
-        """Takes in a new reading of the catalog."""
-        name = source.root.name
-        overrides = self._settings.of_table(name.schema, name.name).types
-        names = column_names(self._settings, source.root, self.notes.names)
-        hidden = hidden_columns(self._settings, source.root, names, verdict.key)
-        self.notes = replace(self.notes, names=names)
-        verdict = refusing_hidden_key(verdict, source, hidden)
-        self.source, self.types = source, types
-        self.builder = ShapeBuilder(source, types, verdict.key, overrides, hidden)
-        self.table = replace(self.table, schema=name.schema, name=name.name)
+    @property
+    def source(self) -> SourceTable:
+        return self.ruling.source
+
+    @property
+    def builder(self) -> ShapeBuilder:
+        return self.ruling.builder
+
+    def observe(self, ruling: Ruling, types: Mapping[int, PgType]) -> None:
+        """Takes in a new reading of the catalog, or new settings."""
+        self.ruling, self.types, source = ruling, types, ruling.source
+        name, before = source.root.name, self.table.shape
+        self.table = replace(self.table, schema=name.schema, name=name.name, settings=ruling.settings.given)
         usable = {oid: heap for oid, heap in source.heaps.items() if heap.membership}
         drifts = {oid: heap_drift(self.heaps[oid].latest, usable[oid]) for oid in usable.keys() & self.heaps.keys()}
+        has_gap = not drifts or any(self.heaps[oid].latest.membership != usable[oid].membership for oid in drifts)
         sound = [oid for oid, drift in drifts.items() if not drift]
         copied = {oid for oid in sound if self.table.parts[oid].floor is not None}
-        self.refusals = {
-            oid: refusal for oid, refusal in verdict.refusals.items() if not (refusal.only_for_copy and oid in copied)
-        }
+        refusals = ruling.verdict.refusals
+        self.refusals = {oid: each for oid, each in refusals.items() if not (each.only_for_copy and oid in copied)}
         self._take_heaps({oid: heap for oid, heap in usable.items() if oid not in self.refusals}, set(sound))
-        if source.heaps and not self.heaps:
+        if ruling.fault or (source.heaps and not self.heaps):
             return
 
-        is_choice_new = (self.notes.hidden - hidden) or any(each.id in hidden for each in self.table.shape.columns)
-        self.notes = replace(self.notes, hidden=hidden)
+        new_settings = self._take_settings(ruling)
         reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()])
-        if is_choice_new:
-            reason = "other columns are chosen now"
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
-        if reason:
-            self.renew(reason)
+        if reason := new_settings or reason:
+            after = self.table.shape
+            keeps_key = before.key == after.key and all(
+                map(Column.takes, after.key_columns, before.key_columns, strict=True)
+            )
+            self.renew(
+                reason, requested=bool(new_settings) and not self.notes.is_new, unbroken=keeps_key and not has_gap
+            )
             return
         for oid, drift in drifts.items():
             if drift:
                 log.info("Copying the partition %s again: %s", usable[oid].name, drift)
 
+    def _take_settings(self, ruling: Ruling) -> str | None:
+        """Gives the reason for a new copy."""
+        before, alive = self.table.policy, {column.number for column in ruling.source.root.columns}
+        after = replace(
+            ruling.policy,
+            hidden={n: name for n, name in before.hidden.items() if n not in alive} | ruling.policy.hidden,
+        )
+        condition, was = ruling.condition.meaning if ruling.condition else None, self.notes.condition
+        self.table, self.notes = replace(self.table, policy=after), replace(self.notes, condition=condition)
+        if before.hidden.keys() - after.hidden.keys() or any(c.id in after.hidden for c in self.table.shape.columns):
+            return "other columns are chosen now"
+        if condition != was:
+            return "its `where` changed"
+        hashes = {column.id: column.hashed for column in self.builder.build((), {}).columns}
+        if any(hashes.get(column.id, column.hashed) != column.hashed for column in self.table.shape.columns):
+            return "its `hash` or the hash key changed"
+        return "its mode, shard or options changed" if _of_rows(before) != _of_rows(after) else None
+
     def _take_heaps(self, heaps: dict[int, Heap], sound: set[int]) -> None:
         for oid in self.heaps.keys() - heaps.keys():
-            self._cancel_copy_of(oid)
+            self.copies.cancel_copy_of(oid)
             del self.heaps[oid], self.matchers[oid]
-            self._set_parts({oid: None})
-            self._hold()
+            self.set_parts({oid: None})
+            self.hold()
         for oid, heap in heaps.items():
             if oid not in sound or (
                 self.table.parts[oid].floor is None and disturbs_copy(self.heaps[oid].latest, heap)
@@ -129,7 +149,7 @@ class Follower:
                 self._start_over(heap)
             elif heap != self.heaps[oid].latest:
                 if heap.attributes != self.heaps[oid].latest.attributes:
-                    self._hold()
+                    self.hold()
                 self.heaps[oid] = replace(self.heaps[oid], latest=heap)
 
     def _take_shape(self, copied: list[Heap]) -> str | None:
@@ -145,107 +165,91 @@ class Follower:
 
     def _set_shape(self, shape: Shape) -> None:
         if shape != self.table.shape:
+            if self.table.policy.mode.keeps_every_change:
+                gone = (column for column in self.table.shape.columns if column not in shape.columns)
+                self.notes = replace(self.notes, former_columns=(*self.notes.former_columns, *gone))
             self.table = replace(self.table, shape=shape)
-            self._hold()
+            self.hold()
 
-    def renew(self, reason: str, *, requested: bool = False) -> None:
-        """Starts a generation."""
+    def renew(self, reason: str, *, requested: bool = False, unbroken: bool = False) -> None:
+        """Starts a generation. With `unbroken`, the events up to its copy are right, and a history keeps them."""
         if requested:
             self.notes = replace(self.notes, is_new=False, is_requested=True, stop=None)
-            self._backoff.reset()
+            self.copies.backoff.reset()
         if self.notes.is_new:
             reason = FIRST_COPY
         self.notes = replace(self.notes, is_complete=False)
         self.table = replace(self.table, generation=self._clock.next_cut, start=self.position, reason=reason)
         self._set_shape(self.builder.build(self.notes.widened, {}))
+        self.open_keys.clear()
+        if not unbroken:
+            self.break_events()
         for heap in list(self.heaps.values()):
             self._start_over(heap.latest)
 
+    def break_events(self) -> None:
+        self.table = replace(self.table, unbroken_since=self._clock.next_cut)
+
     def resync(self) -> None:
         """Asking again before the copy has its snapshot changes nothing."""
-        copies = (*self.table.live_copies.values(), *(job.progress for job in self._jobs))
-        has_begun = any(part.floor for part in self.table.parts.values()) or any(copy.points for copy in copies)
-        if has_begun or not self.notes.is_requested or self.notes.stop:
-            self.renew("`tables resync` or `verify --repair` asked for it", requested=True)
-
-    def column_shown_by(self, others: Settings) -> str | None:
-        """A hidden column that other settings would not hide."""
-        root, key = self.source.root, [column.name for column in self.table.shape.key_columns]
-        shown = self.notes.hidden - hidden_columns(others, root, self.notes.names, key)
-        return next((column.name for column in root.columns if column.number in shown), None)
-
-    def retry_now(self) -> None:
-        self._backoff.reset()
+        if self.copies.has_begun or not self.notes.is_requested or self.notes.stop:
+            self.renew(
+                "`tables resync` or `verify --repair` asked for it", requested=True, unbroken=not self.notes.stop
+            )
 
     def widen(self, columns: list[Column]) -> None:
         self.notes = replace(self.notes, widened=self.notes.widened.union(column.id for column in columns))
-        self.renew(f"column {columns[0].name} met a number too large for {columns[0].type}, and becomes a string")
+        reason = f"column {columns[0].name} met a number too large for {columns[0].type}, and becomes a string"
+        self.renew(reason, unbroken=not any(column.id in self.table.shape.key for column in columns))
 
     def stop_at_row(self, error: RowTooLargeError) -> None:
-        self._stop(Code.ROW_TOO_LARGE, str(error), "shrink or delete it")
+        self.stop(Code.ROW_TOO_LARGE, str(error), "shrink or delete it")
 
-    def _stop(self, code: Code, cause: str, remedy: str) -> None:
-        self.notes = replace(
-            self.notes, stop=Problem(code, cause, f"{remedy}, then run `walbrook tables resync {self}`.")
-        )
+    def stop(self, code: Code, cause: str, remedy: str) -> None:
+        remedy += f", then run `walbrook tables resync {display_name(self.table.schema, self.table.name)}`."
+        self.notes = replace(self.notes, stop=Problem(code, cause, remedy))
+        self.open_keys.clear()
+        self.break_events()
         for heap in list(self.heaps.values()):
             self._start_over(heap.latest)
 
     def truncate(self, oid: int, at: tuple[Lsn, int]) -> None:
         floor = self.table.parts[oid].floor
-        if floor is not None and at >= floor:
-            self._set_parts({oid: Part(self._clock.next_cut, at)})
+        if floor is not None and at >= floor and not self.table.policy.keeps_rows:
+            self.set_parts({oid: Part(self._clock.next_cut, at)})
 
     def _start_over(self, heap: Heap) -> None:
-        oid = heap.name.oid
-        self._cancel_copy_of(oid)
-        self.heaps[oid] = HeapNotes(self.table.oid, self._clock.barrier(), heap.attributes, heap)
+        oid, was = heap.name.oid, self.heaps.get(heap.name.oid)
+        self.copies.cancel_copy_of(oid)
+        earlier = was.earlier or was.settled if was else ()
+        self.heaps[oid] = HeapNotes(self.table.id, self._clock.barrier(), heap.attributes, heap, earlier=earlier)
         self.matchers[oid] = Matcher(heap.attributes)
-        self._set_parts({oid: Part()})
+        self.set_parts({oid: Part()})
 
-    def _hold(self, until: Lsn | None = None) -> None:
+    def hold(self, until: Lsn | None = None) -> None:
         self.notes = replace(self.notes, held_until=max(self.notes.held_until, until or self._clock.barrier()))
 
-    def _set_parts(self, changes: Mapping[int, Part | None]) -> None:
+    def set_parts(self, changes: Mapping[int, Part | None]) -> None:
         parts = {oid: part for oid, part in {**self.table.parts, **changes}.items() if part is not None}
         in_use = {part.copy for part in parts.values()}
         live = {key: copy for key, copy in self.table.live_copies.items() if key in in_use}
         self.table = replace(self.table, parts=parts, live_copies=live)
 
-    def _cancel_copy_of(self, oid: int) -> None:
-        part = self.table.parts.get(oid)
-        if part and part.floor is None and part.copy:
-            self._cancel(part.copy)
-
-    def _cancel(self, copy_id: str) -> None:
-        for job in self._jobs:
-            job.cancelled |= job.id == copy_id
-        self._jobs = [job for job in self._jobs if not job.cancelled]
-        self._set_parts({oid: Part() for oid, part in self.table.parts.items() if part.copy == copy_id})
-
     @property
-    def _interrupted(self) -> set[str]:
-        """The copies that are neither done nor under way."""
-        unfinished = {part.copy for part in self.table.parts.values() if part.floor is None and part.copy}
-        return unfinished.difference(job.id for job in self._jobs)
+    def may_store_keys(self) -> bool:
+        """In the control topic, which neither hashes nor erases them."""
+        return not (self.table.policy.storage.erase_within or any(c.hashed for c in self.table.shape.key_columns))
 
-    def _forget_unresumable(self) -> None:
-        for copy_id in self._interrupted:
-            copy = self.table.live_copies.get(copy_id)
-            if copy is None or copy.unread is None or not copy.rows:
-                self._cancel(copy_id)
-
-    def cancel_copies(self) -> None:
-        for job in self._jobs:
-            job.cancelled = True
+    def is_settled_at(self, lsn: Lsn) -> bool:
+        """Whether the table had at that position the columns and parts that the catalog shows."""
+        is_whole = not (self.is_unpublished or self.refusals or self.notes.stop)
+        return is_whole and lsn >= max([self.notes.held_until, *(heap.since for heap in self.heaps.values())])
 
     def is_busy(self, ack: Ack | None) -> bool:
         """Whether the table needs a cut although it has no events."""
-        if ack and self._is_refuted_by(ack):
+        if ack and (self._is_refuted_by(ack) or self.copies.awaiting_lake(ack) != self.table.live_copies):
             return True
-        if self._jobs or self.wants_copy or (ack and self._copies_awaiting_lake(ack) != self.table.live_copies):
-            return True
-        return self.position.held and not self.table.problem
+        return bool(self.copies.jobs or self.copies.is_due or (self.position.held and not self.table.problem))
 
     def note_problems(self, problems: Mapping[int, Problem]) -> None:
         unpublished = self.source.heaps.keys() - self.heaps.keys()
@@ -259,93 +263,18 @@ class Follower:
         }
 
     @property
-    def _unpublished(self) -> bool:
+    def is_unpublished(self) -> bool:
         return len(self.heaps) + len(self.refusals) < len(self.source.heaps)
-
-    @property
-    def wants_copy(self) -> bool:
-        if self.notes.stop or self._unpublished or self._backoff.seconds_left:
-            return False
-        return Part() in self.table.parts.values() or bool(self._interrupted)
-
-    def begin_copy(self, first_offset: int) -> CopyJob:
-        resumed, notes = min(self._interrupted, default=None), self.notes
-        heaps = [self.heaps[oid].latest for oid, part in self.table.parts.items() if part == Part(copy=resumed)]
-        progress = Copy(self.table.shape, first_offset, first_offset, sum(heap.estimated_rows for heap in heaps))
-        if resumed:
-            progress = replace(self.table.live_copies[resumed], done=False)
-            log.info("Resuming the copy of %s after %s rows", self, f"{progress.rows:,}")
-        elif not notes.is_complete and self._takes_rows:
-            log.info("Copying %s, since %s", self, self.table.reason)
-        automatic = not (notes.is_new or notes.is_requested or notes.is_complete or resumed)
-        job = CopyJob(
-            resumed or new_id(),
-            heaps,
-            self.types,
-            Encoder(progress.shape, self.builder.dialect),
-            takes_rows=self._takes_rows or bool(resumed),
-            size_limit=self._settings.max_automatic_copy if automatic else None,
-            can_widen=self.builder.can_widen,
-            progress=progress,
-        )
-        self._jobs.append(job)
-        self._set_parts({heap.name.oid: Part(copy=job.id) for heap in heaps})
-        return job
-
-    @property
-    def _takes_rows(self) -> bool:
-        is_wanted = self._settings.of_table(self.table.schema, self.table.name).first_copy
-        return bool(is_wanted or self.notes.owes_copy or not self.notes.is_new)
-
-    def ended_jobs(self) -> list[CopyJob]:
-        return [job for job in self._jobs if job.is_over]
-
-    def take_result(self, job: CopyJob) -> None:
-        """Call only if the catalog was read after the job ended: a rewrite during the copy has then cancelled it."""
-        if job.cancelled:
-            return
-        self._jobs.remove(job)
-        self._note_progress(job)
-        match job.error:
-            case None:
-                assert job.progress.points is not None
-                first, last = job.progress.points
-                self._backoff.reset()
-                self._set_parts({heap.name.oid: Part(self._clock.next_cut, (first, 0), job.id) for heap in job.heaps})
-                self._hold(last)
-            case NumberTooLargeError(columns=columns):
-                self.widen(columns)
-            case TooLargeForAutomaticCopyError(size=size):
-                cause = f"It needs a new copy of {format_size(size)}, since {self.table.reason}"
-                self._stop(Code.COPY_TOO_LARGE, cause, "choose a good time")
-            case RowTooLargeError():
-                self.stop_at_row(job.error)
-            case error:
-                if job.progress.unread is not None and job.attempt in job.progress.attempts:
-                    self._backoff.reset()  # it got further
-                self._forget_unresumable()
-                self._backoff.fail(diagnose_copy(error))
-                log.warning("%s: %s", self, self._backoff.problem)
-
-    def _note_progress(self, job: CopyJob) -> None:
-        if self.table.live_copies.get(job.id) != (progress := job.progress):
-            self.table = replace(self.table, live_copies=self.table.live_copies | {job.id: progress})
 
     def take_ack(self, ack: Ack) -> None:
         self._acked_cut = ack.cut
         if self._is_refuted_by(ack):
-            self.renew(ack.broken_because or "the apply job asked for it")
-        elif (live := self._copies_awaiting_lake(ack)) != self.table.live_copies:
+            self.renew(ack.broken_because or "the apply job asked for it", unbroken=True)
+        elif (live := self.copies.awaiting_lake(ack)) != self.table.live_copies:
             self.table = replace(self.table, live_copies=live)
 
     def _is_refuted_by(self, ack: Ack) -> bool:
-        return ack.broken_generation == self.table.generation and (self.notes.is_complete or bool(self._jobs))
-
-    def _copies_awaiting_lake(self, ack: Ack) -> dict[str, Copy]:
-        if not self.table.live_copies or ack.generation != self.table.generation:
-            return self.table.live_copies
-        waiting = {part.copy for part in self.table.parts.values() if part.floor is None or part.since > ack.cut}
-        return {key: copy for key, copy in self.table.live_copies.items() if key in waiting}
+        return ack.broken_generation == self.table.generation and (self.notes.is_complete or bool(self.copies.jobs))
 
     @property
     def _in_doubt(self) -> bool:
@@ -364,17 +293,25 @@ class Follower:
             elif not in_doubt and lsn >= self.notes.held_until and heap.settled is not heap.latest.attributes:
                 self.heaps[oid] = replace(heap, settled=heap.latest.attributes)
                 self.matchers[oid] = Matcher(heap.latest.attributes)
+            elif heap.earlier and lsn >= heap.since:
+                self.heaps[oid] = replace(heap, earlier=())
+        if self.notes.former_columns and self.is_settled_at(lsn):
+            self.notes = replace(self.notes, former_columns=())
 
     def seal(self, lsn: Lsn, offsets: tuple[int, ...] | None) -> None:
         """Brings the table's records up to the cut at `lsn`."""
-        for job in self._jobs:
-            self._note_progress(job)
+        self.copies.note_progress()
         self._explain()
-        incomplete = self._unpublished or bool(self.refusals) or any(p.floor is None for p in self.table.parts.values())
+        incomplete = (
+            self.is_unpublished or bool(self.refusals) or any(p.floor is None for p in self.table.parts.values())
+        )
         if not incomplete and not self.notes.is_complete:
-            self.table = replace(self.table, copies=self.table.copies + self._takes_rows)
+            self.table = replace(self.table, copies=self.table.copies + self.copies.takes_rows)
             self.notes = replace(self.notes, is_new=False, is_complete=True, is_requested=False)
-        held = incomplete or self._in_doubt or lsn < self.notes.held_until
+        if self.open_keys or self.notes.open_keys != ():
+            stored = dump_keys(self.open_keys) if self.may_store_keys or not self.open_keys else None
+            self.notes = replace(self.notes, open_keys=stored)
+        held = incomplete or self._in_doubt or lsn < self.notes.held_until or bool(self.open_keys)
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut = Cut(self._clock.next_cut, lsn)
             self.position = self.tally.added_to(
@@ -384,27 +321,23 @@ class Follower:
 
     def _explain(self) -> None:
         unfixed = (each.problem for oid, each in self.refusals.items() if not (each.is_passing or self.will_fix(oid)))
-        is_reading = any(job.attempt in job.progress.attempts for job in self._jobs)
-        failure = None if is_reading else self._backoff.problem
-        problem = next(unfixed, None) or self.notes.stop or self._publishing_problem or failure
-        waiting = next(
-            (f"Waiting for {job.waits_for} to end, to take a snapshot." for job in self._jobs if not job.point), None
-        )
-        if self._unpublished or self.refusals:
-            waiting = "Waiting for a lock on the table, to publish it."
-        elif failure and not self._jobs:
-            waiting = "Waiting to try its copy again."
-        elif self.wants_copy and not self._jobs:
-            waiting = "Waiting for the copies of other tables."
+        problem = next(unfixed, None) or self.notes.stop or self._publishing_problem or self.copies.failure
+        is_locked_out = self.is_unpublished or self.refusals
+        waiting = "Waiting for a lock on the table, to publish it." if is_locked_out else self.copies.delay
         waiting = None if problem and problem.is_stopping else waiting
         if (problem, waiting) != (self.table.problem, self.table.waiting):
             self.table = replace(self.table, problem=problem, waiting=waiting)
 
     def will_fix(self, oid: int) -> bool:
-        allowed = self._settings.set_replica_identity and self.source.heaps[oid].is_owned
-        return allowed and self.refusals[oid].sets_identity
+        return (
+            self.refusals[oid].sets_identity and self._settings.set_replica_identity and self.source.heaps[oid].is_owned
+        )
+
+
+def _of_rows(policy: Policy) -> tuple[object, ...]:
+    return policy.mode, policy.metadata, policy.ignore_truncate, policy.shard
 
 
 def _content(table: Table) -> tuple[object, ...]:
-    """What decides the rows of the lake table."""
-    return table.generation, table.path, table.shape, table.parts
+    """What decides the files of the lake table."""
+    return table.generation, table.path, table.shape, table.parts, table.policy

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from producer.postgres import first_line
-from schemas.columns import Shape
+from schemas.columns import Column, Shape
 from schemas.errors import UsageError
 from schemas.events import AvroSchema, Layout
 from schemas.problems import Code, Problem
@@ -45,7 +45,9 @@ class Layouts:
         self.known = dict(stored)  # by header
 
     def of(self, topic: str, shape: Shape) -> Layout:
-        layout = Layout.of(shape)
+        layout = Layout.of(
+            Shape(tuple(Column(c.id, c.name, c.type, hashed=c.hashed) for c in shape.columns), shape.key)
+        )
         if self._registry:
             header = self._register(f"{topic}-value", layout.value_schema)
             layout = replace(layout, header=header, key_header=self._register(f"{topic}-key", layout.key_schema))

@@ -85,7 +85,11 @@ def _can_follow(previous: Numbers, numbers: Numbers) -> bool:
     return all(number > newest for number in set(numbers) - set(previous))
 
 
-def match_by_name(relation: Relation, latest: Sequence[Attribute]) -> Numbers:
-    """A guess, for events that the lake will not use. 0 stands for a column that is gone."""
-    known = {(column.name, column.type_oid): column.number for column in latest if column.published}
-    return tuple(known.get((field.name, field.type_oid), 0) for field in relation.columns)
+def guess(relation: Relation, earlier: Sequence[Attribute], latest: Sequence[Attribute]) -> Numbers:
+    """For events that precede a copy. A field is the column that had its name, or has it; 0 stands for none."""
+    then, now = ({column.name: column.number for column in each if column.published} for each in (earlier, latest))
+    names = [field.name for field in relation.columns]
+    if names == list(now) != list(then):
+        return tuple(now.values())
+    numbers = [then.get(name) or now.get(name, 0) for name in names]
+    return tuple(0 if numbers.count(number) > 1 else number for number in numbers)

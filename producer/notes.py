@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from producer.source import Attribute, Heap
+from schemas.columns import Column
 from schemas.control import Arrival, Cut, Position, Table
 from schemas.lsn import Lsn
 from schemas.problems import Problem
@@ -19,9 +20,13 @@ class Notes:
     is_requested: bool = False
     widened: frozenset[int] = frozenset()
     stop: Problem | None = None  # until `tables resync`
-    names: dict[int, frozenset[str]] = field(default_factory=dict)  # that each column has had, under column rules
     owes_copy: bool = False  # whatever the setting `copy` says
-    hidden: frozenset[int] = frozenset()  # the columns that those keep out
+    has_target: bool = False  # its path is not that of its name
+    condition: str | None = None  # the meaning of its `where`
+    open_keys: (
+        tuple[tuple[int, tuple[str, ...]], ...] | None
+    ) = ()  # with their heaps, in hex; None if they are not stored
+    former_columns: tuple[Column, ...] = ()  # as events that are still to come may have them
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class HeapNotes:
     settled: tuple[Attribute, ...]  # as of a position that the stream has passed
     latest: Heap
     in_doubt: bool = False
+    earlier: tuple[Attribute, ...] = ()  # `settled` for the events before `since`
 
 
 @dataclass
@@ -56,6 +62,8 @@ class Tally:
         copies = [copy for key, copy in table.live_copies.items() if key in just_done]
         earlier_largest = 0 if table.generation == cut.number else last.largest_row
         backlog = [each for each in last.backlog if each.cut > max(acked, table.start.cut)]
+        # A table that keeps rows reads on from where the lake is, also after a new copy.
+        needed_since = min(acked, table.start.cut) if table.policy.keeps_rows else table.start.cut
         return Position(
             cut.number,
             cut.lsn,
@@ -64,8 +72,7 @@ class Tally:
             last.rescued + self.rescued + sum(copy.rescued for copy in copies),
             max(earlier_largest, self.largest_row, *(copy.largest_row for copy in copies)),
             held,
-            {key: n for key, n in last.layouts.items() if n > table.start.cut}
-            | dict.fromkeys(self.layouts, cut.number),
+            {key: n for key, n in last.layouts.items() if n > needed_since} | dict.fromkeys(self.layouts, cut.number),
             last.size + self.size,
             _thinned([*backlog, Arrival(cut.number, *self.first)] if self.first else backlog),
         )

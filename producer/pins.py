@@ -1,9 +1,6 @@
 """Finds lake versions that equal the source under one snapshot, while writes go on and without holding the stream.
 
-The snapshot is taken when it shows every transaction that was sent so far. The stream is then cut just before the
-first transaction that the snapshot does not show, and pins make the lake commit exactly that cut. Transactions become
-visible in nearly the order of their commits, but not quite: so the stream is watched up to a barrier past the
-snapshot, and if a later transaction turns out to be visible, it all starts over.
+The stream is cut just where the snapshot is true (alignment.py), and pins make the lake commit exactly that cut.
 """
 
 import queue
@@ -12,12 +9,11 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import psycopg
+from psycopg import sql
 
-from producer.catalog import Snapshot
+from producer.alignment import View
 from producer.follower import Follower
-from producer.pgoutput import KIND, LSN, OID, TRUNCATE, XID, Messages
 from producer.postgres import Connection, one_row
 from producer.progress import state_of
 from producer.registry import Registry
@@ -47,12 +43,9 @@ class PinRequest:
 @dataclass
 class _Attempt:
     request: PinRequest
-    snapshot: Snapshot
-    exported: str
-    barrier: Lsn
-    is_cut_due: bool = False
+    view: View | None = None
+    exported: str = ""
     cut: Cut | None = None
-    is_proved: bool = False
     pins: dict[int, Pin] = field(default_factory=dict)  # until the lake has reached them
     subjects: dict[int, Subject] = field(default_factory=dict)
 
@@ -66,35 +59,44 @@ class Pins:
         self._attempt: _Attempt | None = None
         self._stored: dict[str, Pin] = {}
 
-    def inspect(self, messages: Messages) -> Messages | None:
-        """Call before the messages are sent. If the cut must fall among them, gives them with it as their boundary."""
-        attempt = self._attempt
-        if attempt is None or attempt.is_proved:
-            return None
-        rows, hidden = messages.rows, attempt.snapshot.hides(messages.rows[:, XID])
-        first_hidden = 0 if attempt.cut else int(hidden.argmax()) if hidden.any() else len(rows)
-        heaps = [oid for oid, each in self._registry.by_heap.items() if each.table.oid in attempt.request.tables]
-        late = rows[first_hidden:][~hidden[first_hidden:]]
-        if (np.isin(late[:, OID], heaps) | (late[:, KIND] == TRUNCATE)).any():
-            self.close()
-            return None
-        attempt.is_proved = (messages.position or 0) >= attempt.barrier
-        attempt.is_cut_due = attempt.cut is None and (attempt.is_proved or first_hidden < len(rows))
-        if attempt.is_cut_due and first_hidden < len(rows):
-            return replace(messages, complete=first_hidden, position=int(rows[first_hidden, LSN]))
-        return messages if attempt.is_cut_due else None
+    @property
+    def wanted_tables(self) -> Collection[int] | None:
+        """Those of a request that waits for its cut."""
+        return self._attempt.request.tables if self._attempt and not self._attempt.cut else None
 
-    def records(self, cut: Cut, control: ControlState) -> dict[str, Pin]:
-        """Call once the followers are sealed for this cut."""
+    def share(self, view: View) -> None:
+        """The request's connection keeps the snapshot for as long as its caller needs it."""
+        if self._attempt is None or self._attempt.cut:
+            return
+        attempt, connection = self._attempt, self._attempt.request.connection
+        with attempt.request.lock:
+            if attempt.request.outcome.cancelled():
+                return
+            try:
+                connection.rollback()
+                connection.execute("begin isolation level repeatable read, read only")
+                connection.execute(sql.SQL("set transaction snapshot {}").format(view.exported))
+                attempt.view, attempt.exported = view, one_row(connection, "select pg_export_snapshot()")[0]
+            except psycopg.Error as error:
+                attempt.request.outcome.set_exception(error)
+                self._attempt = None
+
+    def records(self, cut: Cut, control: ControlState, view: View | None) -> dict[str, Pin]:
+        """Call once the followers are sealed for this cut. `view` is true at it."""
         attempt = self._attempt
-        if attempt and attempt.is_cut_due:
-            attempt.cut, attempt.is_cut_due = cut, False
-            for oid in attempt.request.tables:
-                follower = self._registry.followers.get(oid)
+        if attempt and view and attempt.view is view:
+            attempt.cut = cut
+            for key in attempt.request.tables:
+                follower = self._registry.followers.get(key)
                 if follower and not follower.position.held and _is_flowing(follower, control):
-                    attempt.pins[oid] = Pin(follower.table, follower.position)
-                    attempt.subjects[oid] = Subject(
-                        follower.source, follower.types, follower.table.shape, follower.builder.dialect, "", 0
+                    attempt.pins[key] = Pin(follower.table, follower.position)
+                    attempt.subjects[key] = Subject(
+                        follower.source,
+                        follower.types,
+                        follower.table.shape,
+                        follower.builder.dialect,
+                        policy=follower.table.policy,
+                        condition=follower.ruling.condition,
                     )
         self._stored = self._wanted(control)
         return self._stored
@@ -108,40 +110,31 @@ class Pins:
             return {}
         # Before a batch, the apply job looks whether anyone else has touched the lake tables.
         is_seen = control.batch is not None and control.batch.cut >= attempt.cut.number
-        for oid, pin in list(attempt.pins.items()):
-            follower, ack = self._registry.followers.get(oid), control.acks.get(oid)
+        reached = {}
+        for key, pin in list(attempt.pins.items()):
+            follower, ack = self._registry.followers.get(key), control.acks.get(key)
             if not (follower and follower.table.generation == pin.table.generation and _is_flowing(follower, control)):
-                del attempt.pins[oid], attempt.subjects[oid]
+                del attempt.pins[key], attempt.subjects[key]
             elif is_seen and ack and ack.version is not None and ack.cut == pin.position.cut:
-                del attempt.pins[oid]
-                attempt.subjects[oid] = replace(attempt.subjects[oid], path=ack.path, version=ack.version)
-        return {f"pin/{oid}": pin for oid, pin in attempt.pins.items()}
+                reached[key] = ack
+        # The shards of a lake table get one version.
+        behind = {pin.table.path for key, pin in attempt.pins.items() if key not in reached}
+        versions = {ack.path: ack.version or 0 for ack in sorted(reached.values(), key=lambda ack: ack.version or 0)}
+        for key, ack in reached.items():
+            if attempt.pins[key].table.path not in behind:
+                del attempt.pins[key]
+                attempt.subjects[key] = replace(attempt.subjects[key], path=ack.path, version=versions[ack.path])
+        return {f"pin/{key}": pin for key, pin in attempt.pins.items()}
 
     def advance(self, control: ControlState) -> None:
-        """Call when the catalog has been read after every transaction that was sent."""
         if attempt := self._attempt:
             outcome = attempt.request.outcome
-            if outcome.cancelled() or (attempt.cut and attempt.is_proved and not self._wanted(control)):
+            if outcome.cancelled() or (attempt.cut and not self._wanted(control)):
                 self._attempt = None
                 if outcome.set_running_or_notify_cancel() and attempt.cut:
                     outcome.set_result(Pinned(attempt.cut.lsn, attempt.exported, attempt.subjects))
         elif not self._requests.empty():
-            self._begin(self._requests.get())
-
-    def _begin(self, request: PinRequest) -> None:
-        connection = request.connection
-        with request.lock:
-            if request.outcome.cancelled():
-                return
-            try:
-                connection.rollback()
-                connection.execute("begin isolation level repeatable read, read only")
-                snapshot, exported = one_row(connection, "select pg_current_snapshot()::text, pg_export_snapshot()")
-            except psycopg.Error as error:
-                request.outcome.set_exception(error)
-                return
-        self._attempt = _Attempt(request, Snapshot.parse(snapshot), exported, barrier=0)
-        self._attempt.barrier = self._registry.fresh_barrier()
+            self._attempt = _Attempt(self._requests.get())
 
     def close(self) -> None:
         """Gives the request back, for another attempt."""

@@ -1,9 +1,10 @@
 """Connections to the source, and its errors as sentences that hold no password."""
 
+import re
 import select
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import psycopg
 from psycopg import pq, sql
@@ -25,6 +26,7 @@ _SESSION = {
     "row_security": "off",
     "search_path": "pg_catalog",
     "quote_all_identifiers": "off",
+    "standard_conforming_strings": "on",
     "statement_timeout": "0",
     "lock_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
@@ -138,8 +140,28 @@ def codec_of(connection: Connection) -> str | None:
     return stored_codec(connection.info.parameter_status("server_encoding") or "")
 
 
+def text_encoding(codec: str | None) -> sql.Composable:
+    """That in which the stream and COPY give text."""
+    return sql.SQL("pg_catalog.getdatabaseencoding()" if codec else "'UTF8'")
+
+
+def copy_query(select: sql.Composable, codec: str | None) -> sql.Composable:
+    return sql.SQL("copy ({}) to stdout" + (" (encoding 'SQL_ASCII')" if codec else "")).format(select)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].strip().rstrip(".") or type(error).__name__
+
+
+def is_about_a_row(error: Exception) -> TypeGuard[psycopg.Error]:
+    """Whether an expression failed on some value."""
+    return isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(("22", "23", "2F", "38", "39", "P0"))
+
+
+def without_values(error: psycopg.Error) -> str:
+    """An error that arose from a row may quote it, and the row may be private."""
+    is_about_the_query = (error.sqlstate or "").startswith(("42", "0A", "25", "3F", "57"))
+    return first_line(error) if is_about_the_query else re.sub(r"(?<=.)(?=[A-Z])", " ", type(error).__name__).lower()
 
 
 def one_row(connection: Connection, query: Any, parameters: Any = None) -> tuple[Any, ...]:

@@ -14,13 +14,13 @@ from schemas.status import TableState
 
 def problem_of(table: Table, control: ControlState) -> Problem | None:
     """The graver of the producer's and the apply job's."""
-    ack = control.acks.get(table.oid)
+    ack = control.acks.get(table.id)
     problems = [each for each in (table.problem, ack.problem if ack else None) if each]
     return max(problems, key=lambda problem: problem.is_stopping, default=None)
 
 
 def state_of(table: Table, control: ControlState) -> TableState:
-    ack, problem = control.acks.get(table.oid), problem_of(table, control)
+    ack, problem = control.acks.get(table.id), problem_of(table, control)
     if problem and problem.is_stopping:
         return TableState.ERRORED
     if table.is_paused:
@@ -37,14 +37,14 @@ def state_of(table: Table, control: ControlState) -> TableState:
 
 def applied_lsn(table: Table, control: ControlState) -> Lsn | None:
     """The newest position at which the lake table is known to equal its source."""
-    ack, position, batch = control.acks.get(table.oid), control.positions[table.oid], control.batch
+    ack, position, batch = control.acks.get(table.id), control.positions[table.id], control.batch
     if ack is None or ack.version is None or control.cut is None:
         return None
     if ack.broken_generation == table.generation:
         return ack.lsn
     if not position.held and ack.cut == position.cut:
         return control.cut.lsn
-    is_in_batch = batch is not None and batch.cut >= table.generation and table.oid not in batch.behind
+    is_in_batch = batch is not None and batch.cut >= table.generation and table.id not in batch.behind
     return max(ack.lsn, batch.lsn) if batch and is_in_batch else ack.lsn
 
 

@@ -3,7 +3,7 @@ run beside the stream, which learns of the outcome from the catalog."""
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Change:
     adds: bool = False
 
 
-def plan_changes(listing: Listing, followers: Mapping[int, Follower], published: frozenset[int]) -> list[Change]:
+def plan_changes(listing: Listing, followers: Collection[Follower], published: frozenset[int]) -> list[Change]:
     publication = listing.publication
     if publication is None:
         return []
@@ -41,11 +41,19 @@ def plan_changes(listing: Listing, followers: Mapping[int, Follower], published:
         return [Change(None, incomplete_publication(publication)[1])]
     changes = []
     names = {name.oid: name for name in (*listing.roots.values(), *listing.partitions)}
+    needed = {oid for follower in followers for oid in follower.source.heaps if oid not in follower.refusals}
+    # A partitioned table in the publication publishes every leaf below it.
+    whole = {follower.table.oid for follower in followers if not follower.refusals}
     for oid in publication.rows:
-        if (publication.is_ours or oid in published) and oid in names and not _needs(listing, followers, oid):
+        if (
+            (publication.is_ours or oid in published)
+            and oid in names
+            and oid not in needed
+            and listing.root_of[oid] not in whole
+        ):
             drop = statement("ALTER PUBLICATION {} DROP TABLE ONLY {}", publication.name, names[oid].identifier)
             changes.append(Change(names[oid], drop))
-    for follower in followers.values():
+    for follower in followers:
         for oid, heap in follower.source.heaps.items():
             if refusal := follower.refusals.get(oid):
                 if refusal.fix and follower.will_fix(oid):
@@ -54,14 +62,6 @@ def plan_changes(listing: Listing, followers: Mapping[int, Follower], published:
                 add = statement("ALTER PUBLICATION {} ADD TABLE ONLY {}", publication.name, heap.name.identifier)
                 changes.append(Change(heap.name, add, adds=True))
     return changes
-
-
-def _needs(listing: Listing, followers: Mapping[int, Follower], oid: int) -> bool:
-    follower = followers.get(listing.root_of[oid])
-    if follower is None:
-        return False
-    # A partitioned table in the publication publishes every leaf below it.
-    return oid not in follower.refusals if oid in follower.source.heaps else not follower.refusals
 
 
 class Publisher:

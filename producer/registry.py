@@ -3,11 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from confluent_kafka import KafkaException
 
 from producer.catalog import Catalog
 from producer.follower import FIRST_COPY, Follower
@@ -15,19 +16,22 @@ from producer.notes import HeapNotes, Notes
 from producer.paths import free_path, path_moves
 from producer.postgres import Connection, StoppingError, barrier, codec_of
 from producer.publishing import Change, plan_changes
+from producer.rules import Bindings
+from producer.rulings import Judge, Ruling, require_sound
 from producer.selection import Selection, matching, require_match
 from producer.source import Listing, Name, Reading
+from producer.spare_settings import keep_spare
 from producer.topics import Topics, has_shrunk, table_config
-from producer.vetting import Access, vet
 from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
 from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError, did_you_mean
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
-from schemas.names import display_name, table_topic
+from schemas.names import copy_topic, display_name, feed_id, lake_path, split_name, table_topic
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
+from schemas.table_settings import Section
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +50,7 @@ class Registry:
         stop: threading.Event,
     ) -> None:
         self._settings = settings
-        self._connection = connection
+        self.connection = connection
         self._topics = topics
         self._stop = stop
         self._catalog = Catalog(connection, settings.publication_name)
@@ -55,7 +59,9 @@ class Registry:
         self.cut = cut
         self.codec = codec_of(connection)
         self.changes: list[Change] = []
-        self.by_heap: dict[int, Follower] = {}
+        self.by_heap: dict[int, list[Follower]] = {}
+        self.judge = Judge(settings, connection)
+        self._spared: object = None
 
         stored = state.private
         self.selection = Selection.stored_in(state)
@@ -78,7 +84,7 @@ class Registry:
         return self.cut.number + 1
 
     def barrier(self) -> Lsn:
-        self._barrier = self._barrier or barrier(self._connection)
+        self._barrier = self._barrier or barrier(self.connection)
         return self._barrier
 
     def fresh_barrier(self) -> Lsn:
@@ -91,7 +97,7 @@ class Registry:
             records[f"table/{oid}"] = follower.table
             records[f"position/{oid}"] = follower.position
             records[f"notes/{oid}"] = follower.notes
-            records |= {f"heap/{heap}": notes for heap, notes in follower.heaps.items()}
+            records |= {f"heap/{feed_id(heap, follower.table.branch)}": notes for heap, notes in follower.heaps.items()}
         return records
 
     def mend_gaps(self, gap: str | None) -> None:
@@ -104,6 +110,8 @@ class Registry:
                 follower.renew("its topic was made anew, or Kafka lost its newest events")
             elif gap:
                 follower.renew(gap)
+            elif follower.notes.open_keys is None:
+                follower.renew("rows that entered its `where` were not yet read whole when the producer stopped")
 
     def _configure(self, *, is_new: bool) -> None:
         before, listing = self.selection, self._catalog.listing()
@@ -113,14 +121,46 @@ class Registry:
         if is_new and self._settings.tables and listing.publication:
             # An adopted publication may hold tables that the user did not ask for.
             self.selection = replace(self.selection, seen_rows=frozenset(listing.publication.rows.values()))
-        for name in self._names():
+        for key, name in self._names().items():
             if before.verdict(name) and not self.selection.verdict(name):
-                self._leave(name.oid, "it is no longer in --tables")
+                self._leave(key, "it is no longer in --tables")
+        sections = {pattern: section.given for pattern, section in self._settings.table.items()}
+        edited = [
+            pattern for pattern, section in sections.items() if before.configured_sections.get(pattern) != section
+        ]
+        self._take_if_sound(self.selection.with_sections(sections), edited)
 
-    def _names(self) -> list[Name]:
-        return [Name(oid, each.table.schema, each.table.name) for oid, each in self.followers.items()]
+    def _take_if_sound(self, selection: Selection, patterns: Sequence[str]) -> None:
+        """The settings under these patterns must hold for the tables that they match."""
 
-    def choose(self, patterns: Sequence[str], *, follow: bool) -> None:
+        def chosen(listing: Listing) -> set[int]:
+            wanted = self._wanted_by(selection.with_publication(listing), listing)
+            named = [{name.oid for name in matching([pattern], listing.roots.values())} for pattern in patterns]
+            return wanted.union(*(oids for oids in named if not oids & wanted))
+
+        if patterns:
+            reading = self._catalog.read(chosen, remember=False)
+            rulings = self.judge.rule_on(reading, selection, self._places).values()
+            for pattern in patterns:
+                require_sound(pattern, selection, reading, rulings)
+        self.selection = selection
+        self._catalog.forget()
+
+    @property
+    def _places(self) -> dict[int, tuple[str, str]]:
+        return {key: (each.table.path, each.table.policy.shard) for key, each in self.followers.items()}
+
+    def _names(self) -> dict[int, Name]:
+        return {key: Name(each.table.oid, each.table.schema, each.table.name) for key, each in self.followers.items()}
+
+    def configure(self, patterns: Sequence[str], section: Section, unset: Collection[str]) -> None:
+        selection = self.selection.with_settings(patterns, section, unset)
+        listing = self._catalog.listing()
+        is_clean_up = not section and all(pattern in self.selection.changed_sections for pattern in patterns)
+        checked = [each for each in patterns if not is_clean_up or matching([each], listing.roots.values())]
+        self._take_if_sound(selection, checked)
+
+    def choose(self, patterns: Sequence[str], section: Section, *, follow: bool) -> None:
         listing = self._catalog.listing()
         for pattern in patterns:
             if follow or pattern not in dict(self.selection.rules):
@@ -128,30 +168,36 @@ class Registry:
             named = matching([pattern], listing.roots.values())
             if follow and named and named == matching(self.selection.excluded, named):
                 raise UsageError(f"The pipeline's settings exclude {pattern}: change those first.")
-        self.selection = self.selection.with_rules(patterns, follow)
-        self._catalog.forget()
+        selection = self.selection.with_rules(patterns, follow).with_settings(patterns, section, ())
+        self._take_if_sound(selection, patterns if section else ())
 
-    def adopt(self, tables: Sequence[tuple[Table, Notes]], owner: str) -> None:
+    def adopt(self, followers: Sequence[Follower], owner: str) -> None:
         """Takes tables over from another pipeline. Their new copies replace its lake tables."""
-        self.choose([display_name(table.schema, table.name) for table, _ in tables], follow=True)
-        for table, notes in tables:
-            self.selection = self.selection.remembering(table.oid, notes.names)
+        tables = [follower.table for follower in followers]
+        names = [display_name(table.schema, table.name) for table in tables]
+        bindings = {follower.table.oid: follower.ruling.rules.bindings for follower in followers}
+        selection = replace(self.selection, bindings=self.selection.bindings | bindings)
+        rulings = self.judge.rule_on(
+            self._catalog.read(lambda listing: listing.roots.keys() & bindings, remember=False), selection, {}
+        )
+        for follower in followers:
+            _require_alike(follower.ruling, rulings.get(follower.table.id), self._settings.name)
+        self.selection = selection
+        self.choose(names, {}, follow=True)
         self.refresh(np.empty(0, np.int64))
-        for table, _ in tables:
-            follower = self.followers.get(table.oid)
-            if follower and follower.table.heir_of != owner:
+        for table in tables:
+            if (heir := self.followers.get(table.id)) and heir.table.heir_of != owner:
                 is_taken = any(each.table.path == table.path for each in self.followers.values())
-                follower.table = replace(
-                    follower.table, heir_of=owner, path=follower.table.path if is_taken else table.path
-                )
-                follower.renew("it moved here from another pipeline", requested=True)
+                heir.table = replace(heir.table, heir_of=owner, path=heir.table.path if is_taken else table.path)
+                heir.renew("it moved here from another pipeline", requested=True)
 
     def named(self, patterns: Sequence[str]) -> list[Follower]:
+        names = self._names()
         for pattern in patterns:
-            if not matching([pattern], self._names()):
-                remedy = did_you_mean(pattern, map(str, self._names()), "`walbrook status` lists them.")
+            if not matching([pattern], names.values()):
+                remedy = did_you_mean(pattern, map(str, names.values()), "`walbrook status` lists them.")
                 raise UsageError(f"No table in the pipeline matches {pattern}: {remedy}")
-        return [self.followers[name.oid] for name in matching(patterns, self._names())]
+        return [self.followers[key] for key, name in names.items() if matching(patterns, [name])]
 
     def look_again(self) -> None:
         self._catalog.forget()
@@ -184,76 +230,141 @@ class Registry:
 
     def _wanted(self, listing: Listing) -> Collection[int]:
         self.selection = self.selection.with_publication(listing)
-        verdicts = {oid: self.selection.verdict(name) for oid, name in listing.roots.items()}
-        return [oid for oid, verdict in verdicts.items() if verdict or (verdict is None and oid in self.followers)]
+        return self._wanted_by(self.selection, listing)
+
+    def _wanted_by(self, selection: Selection, listing: Listing) -> set[int]:
+        verdicts = {oid: selection.verdict(name) for oid, name in listing.roots.items()}
+        return {oid for oid, verdict in verdicts.items() if verdict or (verdict is None and oid in self.followers)}
 
     def _observe(self, reading: Reading) -> None:
-        if reading.listing.publication is None:
+        listing = reading.listing
+        if listing.publication is None:
             cause = f"The publication {self._settings.publication_name} was dropped"
             raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
-        info = self._connection.info
-        access = Access(info.user, info.server_version, reading.listing.publication)
-        for oid in self.followers.keys() - reading.tables.keys():
-            self._leave(
-                oid, "it was removed" if oid in reading.listing.roots else "it was dropped, or became a partition"
-            )
-        self._join([table.root.name for oid, table in reading.tables.items() if oid not in self.followers])
-        for oid, table in reading.tables.items():
-            follower, verdict = self.followers[oid], vet(table, access)
-            if not verdict.refusals and self._was_unpublished(follower, reading):
-                self.selection = self.selection.with_rules([str(table.root.name)], False)
-                self._leave(oid, "it was dropped from the publication")
+        rulings = self.judge.rule_on(reading, self.selection, self._places)
+        self._keep_bindings(listing, rulings.values())
+        for key in self.followers.keys() - rulings.keys():
+            is_there = self.followers[key].table.oid in listing.roots
+            self._leave(key, "it was removed" if is_there else "it was dropped, or became a partition")
+        self._join({key: ruling for key, ruling in rulings.items() if key not in self.followers})
+        self._bound_topics(rulings)
+        unpublished = {
+            ruling.source.root.name
+            for key, ruling in rulings.items()
+            if _was_unpublished(self.followers[key], ruling, listing)
+        }
+        self.selection = self.selection.with_rules(list(map(str, unpublished)), False)
+        for key, ruling in rulings.items():
+            if ruling.source.root.name in unpublished:
+                self._leave(key, "it was dropped from the publication")
             else:
-                follower.observe(table, reading.types, verdict)
-                self.selection = self.selection.remembering(oid, follower.notes.names)
+                self.followers[key].observe(ruling, reading.types)
         self._move_paths()
-        self.by_heap = {heap: follower for follower in self.followers.values() for heap in follower.heaps}
+        self.by_heap = {}
+        for follower in self.followers.values():
+            for heap in follower.heaps:
+                self.by_heap.setdefault(heap, []).append(follower)
 
-        rows = reading.listing.publication.rows
-        self.changes = plan_changes(reading.listing, self.followers, self.selection.published)
+        self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
-        self.selection = replace(self.selection, published=self.selection.published.intersection(rows) | added)
+        published = self.selection.published.intersection(listing.publication.rows)
+        self.selection = replace(self.selection, published=published | added)
 
-    def _was_unpublished(self, follower: Follower, reading: Reading) -> bool:
-        publication, heaps = reading.listing.publication, reading.tables[follower.table.oid].heaps
-        known = [(notes.latest, heaps[oid]) for oid, notes in follower.heaps.items() if oid in heaps]
-        if not known or publication is None:
-            return False
-        same_publication = all((was.membership or "").startswith(f"{publication.oid}:") for was, _ in known)
-        return same_publication and not any(now.membership for _, now in known)
+    def _keep_bindings(self, listing: Listing, rulings: Collection[Ruling]) -> None:
+        bindings = self.selection.bindings | {each.source.root.name.oid: each.rules.bindings for each in rulings}
+        bindings = {oid: each for oid, each in bindings.items() if oid in listing.root_of and each != Bindings()}
+        self.selection = selection = replace(self.selection, bindings=bindings)
+        if (spare := (selection.sections, bindings)) != self._spared:
+            keep_spare(self._settings, selection)
+            self._spared = spare
 
-    def _join(self, names: list[Name]) -> None:
+    def _bound_topics(self, rulings: dict[int, Ruling]) -> None:
+        """A table whose topic cannot be given the retention of its `erase_within` is refused."""
+        wanted = {self.followers[key].table.topic: each.settings.erase_within for key, each in rulings.items()}
+        wanted[copies := copy_topic(self._settings.name)] = min(filter(None, wanted.values()), default=None)
+        bounded = self.selection.bounded_topics.intersection(wanted).union(topic for topic in wanted if wanted[topic])
+        for topic in bounded:
+            try:
+                self._topics.erase_within(topic, wanted[topic])
+            except KafkaException as error:
+                if "AUTHORIZATION" not in error.args[0].name() and "POLICY" not in error.args[0].name():
+                    raise
+                fault = f"Kafka refuses to shorten the retention of {topic} for erase_within: grant AlterConfigs on it."
+                for key, ruling in rulings.items():
+                    if ruling.settings.erase_within and topic in (copies, self.followers[key].table.topic):
+                        rulings[key] = ruling.refused(fault)
+        self.selection = replace(self.selection, bounded_topics=frozenset(topic for topic in bounded if wanted[topic]))
+
+    def _join(self, rulings: Mapping[int, Ruling]) -> None:
         topics = [follower.table.topic for follower in self.followers.values()]
         paths = [follower.table.path for follower in self.followers.values()]
-        for name in names:
-            topics.append(table_topic(self._settings.table_topic_prefix, name.schema, name.name, name.oid, topics))
-            paths.append(free_path(name.schema, name.name, paths))
+        for key, ruling in rulings.items():
+            name = ruling.source.root.name
+            parts = (name.schema, name.name, *(split_name(ruling.branch) if ruling.branch else ()))
+            topics.append(table_topic(self._settings.table_topic_prefix, parts, key, topics))
+            # One that is refused must not be taken for the writer of another's lake table.
+            home = f"{lake_path(name.schema, name.name)}-{key}" if ruling.fault else ruling.target_path
+            paths.append(home or free_path(name.schema, name.name, paths))
         topics, paths = topics[len(self.followers) :], paths[len(self.followers) :]
         self._topics.ensure(topics, self._settings.partitions, table_config(self._settings))
         offsets = self._topics.end_offsets(topics)
-        for name, topic, path in zip(names, topics, paths, strict=True):
-            start = Position(self.cut.number, self.cut.lsn, offsets[topic])
+        for (key, ruling), topic, path in zip(rulings.items(), topics, paths, strict=True):
+            start, name = Position(self.cut.number, self.cut.lsn, offsets[topic]), ruling.source.root.name
             table = Table(
                 name.oid, name.schema, name.name, path, topic, Shape((), ()), self.next_cut, start, FIRST_COPY
             )
+            table = replace(table, branch=ruling.branch, policy=table.policy if ruling.fault else ruling.policy)
             owed = self.selection.owed_copies
-            notes = Notes(names=dict(self.selection.renamed.get(name.oid, {})), owes_copy=name.oid in owed)
-            self.selection = replace(self.selection, owed_copies=owed - {name.oid})
-            self.followers[name.oid] = Follower(self._settings, self, table, start, notes, {})
+            notes = Notes(owes_copy=key in owed, has_target=bool(ruling.fault or ruling.target_path))
+            self.selection = replace(self.selection, owed_copies=owed - {key})
+            self.followers[key] = Follower(self._settings, self, table, start, notes, {})
 
-    def _leave(self, oid: int, reason: str) -> None:
-        follower = self.followers.pop(oid)
-        follower.cancel_copies()
+    def _leave(self, key: int, reason: str) -> None:
+        follower = self.followers.pop(key)
+        follower.copies.cancel_all()
         self.selection = self.selection.after_leaving(follower.table)
         log.info("%s left the pipeline, since %s; the lake is unchanged", follower, reason)
 
     def _move_paths(self) -> None:
-        tables = {oid: follower.table for oid, follower in self.followers.items()}
-        for oid, path in path_moves(tables, set(self.selection.left_paths)).items():
-            follower = self.followers[oid]
-            if not self.selection.verdict(follower.source.root.name):
-                self._leave(oid, "another table took its name")
-                continue
-            self.selection = self.selection.after_leaving(follower.table)
-            follower.table = replace(follower.table, path=path)
-            follower.renew(f"tables swapped names, and it moves to {path}")
+        for key, follower in list(self.followers.items()):
+            table, target = follower.table, follower.ruling.target_path
+            if not follower.ruling.fault and (target or follower.notes.has_target):
+                follower.notes = replace(follower.notes, has_target=bool(target))
+                taken = (each.table.path for each in self.followers.values() if each is not follower)
+                if (path := target or free_path(table.schema, table.name, list(taken))) != table.path:
+                    self._move(key, path, is_displaced=follower.ruling.rules.has_lost_name and not target)
+        by_name = {key: each.table for key, each in self.followers.items() if not each.notes.has_target}
+        targets = {each.table.path for each in self.followers.values() if each.notes.has_target}
+        for key, path in path_moves(by_name, set(self.selection.left_paths)).items():
+            if path not in targets:
+                self._move(key, path, is_displaced=True)
+
+    def _move(self, key: int, path: str, *, is_displaced: bool) -> None:
+        follower = self.followers[key]
+        if is_displaced and not self.selection.verdict(follower.source.root.name):
+            self._leave(key, "another table took its name")
+            return
+        self.selection = self.selection.after_leaving(follower.table)
+        follower.table = replace(follower.table, path=path)
+        cause = "tables swapped names" if is_displaced else "its `target` changed"
+        follower.renew(f"{cause}, and it moves to {path}", requested=not (is_displaced or follower.notes.is_new))
+
+
+def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bool:
+    publication, heaps = listing.publication, ruling.source.heaps
+    known = [(notes.latest, heaps[oid]) for oid, notes in follower.heaps.items() if oid in heaps]
+    if not known or publication is None or ruling.verdict.refusals:
+        return False
+    same_publication = all((was.membership or "").startswith(f"{publication.oid}:") for was, _ in known)
+    return same_publication and not any(now.membership for _, now in known)
+
+
+def _require_alike(ours: Ruling, theirs: Ruling | None, heir: str) -> None:
+    if theirs and (shown := ours.policy.hidden.keys() - theirs.policy.hidden.keys()):
+        column = ours.policy.hidden[min(shown)]
+        raise UsageError(f"{heir} would send the private column {column} of {ours}: exclude it there first.")
+    if not theirs or (ours.settings, ours.builder.dialect.hash_key) != (
+        theirs.settings,
+        theirs.builder.dialect.hash_key,
+    ):
+        raise UsageError(f"{heir} has other settings or another hash_key for {ours}: give it the same ones first.")

@@ -9,7 +9,7 @@ from schemas.control import Arrival, Table
 from schemas.control_state import ControlState, load_record
 from schemas.lsn import format_lsn
 from schemas.settings import Settings
-from schemas.status import CopyStatus, ProblemStatus, TableStatus
+from schemas.status import CopyStatus, ProblemStatus, TableStatus, TouchStatus
 
 
 @lru_cache
@@ -21,13 +21,13 @@ def overrides(stored: bytes | None) -> tuple[list[str], list[str]]:
 
 
 def oldest_queued(table: Table, control: ControlState) -> Arrival | None:
-    ack = control.acks.get(table.oid)
+    ack = control.acks.get(table.id)
     applied = max(ack.cut if ack else 0, table.start.cut)
-    return next((each for each in control.positions[table.oid].backlog if each.cut > applied), None)
+    return next((each for each in control.positions[table.id].backlog if each.cut > applied), None)
 
 
 def table_status(settings: Settings, table: Table, control: ControlState) -> TableStatus:
-    ack, position, lsn = control.acks.get(table.oid), control.positions[table.oid], applied_lsn(table, control)
+    ack, position, lsn = control.acks.get(table.id), control.positions[table.id], applied_lsn(table, control)
     current = ack if ack and ack.generation == table.generation else None
     applied, problem, oldest = current or table.start, problem_of(table, control), oldest_queued(table, control)
     copying = None
@@ -41,6 +41,12 @@ def table_status(settings: Settings, table: Table, control: ControlState) -> Tab
         schema=table.schema,
         table=table.name,
         oid=table.oid,
+        id=table.id,
+        branch=table.branch,
+        mode=table.policy.mode,
+        shard=table.policy.shard or None,
+        settings=table.settings,
+        touches=[TouchStatus(id=each.id, rows=each.rows, sent=each.sent, error=each.error) for each in table.touches],
         state=state_of(table, control),
         path=current.path if current else f"{settings.lake or '<lake>'}/{table.path}",
         topic=table.topic,

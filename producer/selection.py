@@ -1,15 +1,19 @@
-"""Which tables the pipeline follows. `--tables`, `tables add|remove` and ALTER PUBLICATION all become rules."""
+"""Which tables the pipeline follows, and with which settings.
 
-from collections.abc import Collection, Iterable, Sequence
+`--tables`, `tables add|remove` and ALTER PUBLICATION all become rules.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from producer.hiding import Names
+from producer.rules import Bindings
 from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError, did_you_mean
 from schemas.names import TablePattern
+from schemas.table_settings import Section
 
 # The record must stay within one Kafka message.
 _REMEMBERED = 2500
@@ -26,7 +30,10 @@ class Selection:
     left_topics: tuple[str, ...] = ()  # for `drop`
     excluded: tuple[str, ...] = ()  # these win over every rule
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
-    renamed: dict[int, Names] = field(default_factory=dict)  # by table, for the column rules. It outlasts the table
+    configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
+    changed_sections: dict[str, Section] = field(default_factory=dict)  # by `tables set`
+    bindings: dict[int, Bindings] = field(default_factory=dict)  # by OID. They outlast a table's time in the pipeline
+    bounded_topics: frozenset[str] = frozenset()  # whose retention was set for `erase_within`
 
     @classmethod
     def stored_in(cls, state: ControlState) -> Selection:
@@ -37,9 +44,37 @@ class Selection:
         topics = tuple(dict.fromkeys((table.topic, *self.left_topics)))[:_REMEMBERED]
         return replace(self, left_paths=paths, left_topics=topics)
 
-    def remembering(self, oid: int, names: Names) -> Selection:
-        renamed = {number: each for number, each in names.items() if len(each) > 1}
-        return replace(self, renamed=self.renamed | {oid: renamed}) if renamed else self
+    @property
+    def sections(self) -> list[tuple[str, Section]]:
+        """A later one wins."""
+        configured = (
+            (
+                pattern,
+                {name: value for name, value in section.items() if name not in self.changed_sections.get(pattern, ())},
+            )
+            for pattern, section in self.configured_sections.items()
+        )
+        return [*configured, *self.changed_sections.items()]
+
+    def with_settings(self, patterns: Iterable[str], section: Section, unset: Collection[str]) -> Selection:
+        changed = dict(self.changed_sections)
+        for pattern in patterns:
+            changed[pattern] = {
+                name: value for name, value in changed.pop(pattern, {}).items() if name not in unset
+            } | section
+        return replace(self, changed_sections={pattern: each for pattern, each in changed.items() if each})
+
+    def with_sections(self, sections: Mapping[str, Section]) -> Selection:
+        """A setting that was edited since the last start wins over `tables set` for the same pattern."""
+        changed = {
+            pattern: {
+                name: value
+                for name, value in section.items()
+                if sections.get(pattern, {}).get(name) == self.configured_sections.get(pattern, {}).get(name)
+            }
+            for pattern, section in self.changed_sections.items()
+        }
+        return replace(self, configured_sections=dict(sections), changed_sections=changed).with_settings((), {}, ())
 
     def verdict(self, table: Name) -> bool | None:
         if matching(self.excluded, [table]):

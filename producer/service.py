@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from producer.diagnosis import diagnose, is_stall, is_undecodable
-from producer.notes import Notes
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
 from producer.registry import Registry
 from producer.reporting import table_status
 from producer.setup import Setup
 from producer.stream import Command, Desk, Stream
-from schemas.control import Table
+from producer.touches import Choice, choose_rows, new_touch_id, touch_file
+from schemas.control import Touch
 from schemas.control_state import ControlState
 from schemas.errors import UnreachableError, UsageError
 from schemas.kafka import Cluster
@@ -29,6 +29,7 @@ from schemas.names import TablePattern, display_name
 from schemas.problems import Backoff, Code, ErrorClass, Problem, problem_in
 from schemas.settings import Settings
 from schemas.status import TableStatus
+from schemas.table_settings import Section
 
 log = logging.getLogger(__name__)
 
@@ -135,14 +136,43 @@ class Producer:
 
         return int(self._command(action, seconds))
 
-    def add(self, patterns: Sequence[str], seconds: float) -> None:
-        self._command(lambda registry: registry.choose(patterns, follow=True), seconds)
+    def add(self, patterns: Sequence[str], seconds: float, section: Section | None = None) -> None:
+        self._command(lambda registry: registry.choose(patterns, section or {}, follow=True), seconds)
 
     def remove(self, patterns: Sequence[str], seconds: float) -> None:
-        self._command(lambda registry: registry.choose(patterns, follow=False), seconds)
+        self._command(lambda registry: registry.choose(patterns, {}, follow=False), seconds)
+
+    def configure(self, patterns: Sequence[str], seconds: float, section: Section, unset: Collection[str]) -> None:
+        self._command(lambda registry: registry.configure(patterns, section, unset), seconds)
+
+    def touch(self, patterns: Sequence[str], seconds: float, choice: Choice) -> dict[int, Touch]:
+        """By the table's id. It returns once the rows are chosen; the stream then sends them."""
+        touch_id, followers = new_touch_id(), self._command(lambda registry: registry.named(patterns), seconds)
+        for follower in followers:
+            if follower.table.problem and follower.table.problem.is_stopping:
+                raise UsageError(f"{follower} is stopped. {follower.table.problem}")
+        touches: dict[int, Touch] = {}
+        try:
+            for follower in followers:
+                touches[follower.table.id] = choose_rows(self.settings, follower, choice, touch_id)
+        except BaseException:
+            for key in touches:
+                touch_file(self.settings, key, touch_id).unlink()
+            raise
+
+        def action(registry: Registry) -> None:
+            for key in touches.keys() & registry.followers.keys():
+                table = registry.followers[key].table
+                earlier = (each for each in table.touches if not each.error and each.id != touch_id)
+                registry.followers[key].table = replace(table, touches=(*earlier, touches[key]))
+
+        self._command(action, seconds)
+        return touches
 
     def resync(self, patterns: Sequence[str], seconds: float) -> None:
         def action(registry: Registry) -> None:
+            registry.judge.forget()
+            registry.look_again()
             for follower in registry.named(patterns):
                 follower.resync()
 
@@ -169,20 +199,12 @@ class Producer:
         def action(registry: Registry) -> None:
             registry.look_again()
             for follower in registry.named(patterns):
-                follower.retry_now()
+                follower.copies.backoff.reset()
 
         self._command(action, seconds)
 
     def move(self, patterns: Sequence[str], heir: Producer, seconds: float) -> None:
         """The heir takes the tables first, so that no crash leaves one in neither pipeline."""
-
-        def look(registry: Registry) -> list[tuple[Table, Notes]]:
-            followers = registry.named(patterns)
-            for follower in followers:
-                if column := follower.column_shown_by(heir.settings):
-                    cause = f"{heir.settings.name} would send the private column {column} of {follower}"
-                    raise UsageError(f"{cause}: exclude it there first.")
-            return [(follower.table, follower.notes) for follower in followers]
 
         ours, theirs = self.control.pipeline, heir.control.pipeline
         assert ours and theirs
@@ -190,24 +212,22 @@ class Producer:
             raise UsageError(f"The pipeline {theirs.name} follows another database: choose one of {ours.database}.")
         if all(heir._follows(pattern) and not self._follows(pattern) for pattern in patterns):
             return  # moved already
-        tables = self._command(look, seconds)
-        for table, _ in tables:
-            if table.heir_of and not ((ack := self.control.acks.get(table.oid)) and ack.generation == table.generation):
-                raise UsageError(
-                    f"{display_name(table.schema, table.name)} is still moving here: `walbrook wait` first."
-                )
-        heir._command(lambda registry: registry.adopt(tables, ours.owner), seconds)
-        self.remove([display_name(table.schema, table.name) for table, _ in tables], seconds)
+        followers = self._command(lambda registry: registry.named(patterns), seconds)
+        for table in (follower.table for follower in followers):
+            if table.heir_of and not ((ack := self.control.acks.get(table.id)) and ack.generation == table.generation):
+                raise UsageError(f"{table} is still moving here: `walbrook wait` first.")
+        heir._command(lambda registry: registry.adopt(followers, ours.owner), seconds)
+        self.remove([display_name(each.table.schema, each.table.name) for each in followers], seconds)
 
     def _follows(self, pattern: str) -> bool:
         return any(TablePattern.parse(pattern).matches(each.schema, each.name) for each in self.control.tables.values())
 
     def find(self, patterns: Sequence[str]) -> Future[tuple[Any, int]]:
-        """The OIDs of the tables that match, or of all, after a new look at the catalog."""
+        """The ids of the tables that match, or of all, after a new look at the catalog."""
 
         def action(registry: Registry) -> list[int]:
             registry.refresh(np.empty(0, np.int64))
-            return [each.table.oid for each in registry.named(patterns)] if patterns else list(registry.followers)
+            return [each.table.id for each in registry.named(patterns)] if patterns else list(registry.followers)
 
         return self._submit(action)
 

@@ -16,10 +16,11 @@ from producer.postgres import Connection, connect, one_row
 from producer.selection import Selection
 from producer.sink import ControlWriter
 from producer.slots import Slot, allow_failover, create_slot, idle_slot
+from producer.spare_settings import read_spare
 from producer.topics import COMPACTED_CONFIG, COPY_CONFIG, Topics
 from producer.vetting import statement
 from schemas.control import Cut, Epoch, Pipeline
-from schemas.control_state import ControlState
+from schemas.control_state import ControlState, dump_record
 from schemas.errors import WalbrookError
 from schemas.kafka import Cluster, ControlReader, list_topics
 from schemas.lsn import Lsn, format_lsn, parse_lsn
@@ -125,6 +126,8 @@ class Setup:
                 state = _without_tables(state)
             pipeline = replace(identify(settings, replication, state.pipeline), server=identify_server(replication))
             if state.pipeline is None:  # so that the slot is known to be ours, whatever fails from here on
+                if "selection" not in state.private and slot:
+                    state.private["selection"] = dump_record(read_spare(settings))
                 store_without_cut(writer, state, Selection.stored_in(state), pipeline)
             confirmed, gap = self._make_stream(connection, replication, state.cut, slot, undo)
             undo.pop_all()

@@ -3,20 +3,20 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from producer.encoding.encoder import Dialect, encode_value
+from producer.encoding.hashing import key_fingerprint
 from producer.source import Heap, PgType, SourceTable
-from producer.typemap import STRING, map_type
-from schemas.columns import Column, ColumnType, Fill, Kind, Shape
+from producer.typemap import map_type
+from schemas.columns import INTEGERS, STRING, Column, ColumnType, Fill, Kind, Shape
 
 _NARROWER_THAN_POSTGRES = (Kind.DECIMAL, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMP_NTZ)
-_INTEGERS = (Kind.SHORT, Kind.INTEGER, Kind.LONG)
 
 
 def _keeps_values_apart(source: ColumnType, target: ColumnType) -> bool:
     """Whether two keys that differ in the source differ in the lake, by value or by rescued text."""
     if source.array or target.array:
         return target == STRING
-    from_integer = source.kind in _INTEGERS and target.kind is Kind.DECIMAL
-    return from_integer or target.kind in (Kind.STRING, source.kind, *_INTEGERS)
+    from_integer = source.kind in INTEGERS and target.kind is Kind.DECIMAL
+    return from_integer or target.kind in (Kind.STRING, source.kind, *INTEGERS)
 
 
 class ShapeBuilder:
@@ -27,10 +27,13 @@ class ShapeBuilder:
         key: Collection[str],
         overrides: Mapping[str, str],
         hidden: Collection[int] = (),
+        hashed: Collection[int] = (),
+        hash_key: bytes = b"",
     ) -> None:
         self._root = table.root
         self._key = key
         self._hidden = hidden
+        self._hashed = dict.fromkeys(hashed, key_fingerprint(hash_key))
         self._overrides = overrides
         self._mapped = {column.number: map_type(column, types) for column in table.root.columns}
         converted, always_rescued = set(), set()
@@ -41,7 +44,7 @@ class ShapeBuilder:
                 if column.name in key and not _keeps_values_apart(mapped, wanted):
                     always_rescued.add(column.number)
         delimiters = {number: mapped.delimiter for number, mapped in self._mapped.items()}
-        self.dialect = Dialect(delimiters, frozenset(converted), frozenset(always_rescued), table.codec)
+        self.dialect = Dialect(delimiters, frozenset(converted), frozenset(always_rescued), table.codec, hash_key)
 
     def can_widen(self, column: Column) -> bool:
         """Whether the column turns into a string, rather than clamp a number. An override is the user's choice."""
@@ -57,8 +60,10 @@ class ShapeBuilder:
                 kind = ColumnType(Kind.STRING, array=kind.array)
             can_rescue = kind.array or kind.kind in _NARROWER_THAN_POSTGRES or overridden
             can_rescue |= kind.kind is Kind.STRING and self.dialect.codec is not None
+            if hashed := self._hashed.get(attribute.number, ""):
+                kind, can_rescue = STRING, False
             fill = fills.get(attribute.number)
-            columns.append(Column(attribute.number, attribute.name, kind, fill, can_rescue, overridden))
+            columns.append(Column(attribute.number, attribute.name, kind, fill, can_rescue, overridden, hashed))
         return Shape(tuple(columns), tuple(c.id for c in columns if c.name in self._key), self._root.kind == "p")
 
     def fill(self, column: Column, heaps: Sequence[Heap]) -> Fill | str | None:

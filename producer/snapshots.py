@@ -30,7 +30,8 @@ class GaveWayError(Exception):
 
 
 class SnapshotReaders:
-    def __init__(self, settings: Settings, snapshot: str) -> None:
+    def __init__(self, settings: Settings, snapshot: str | None) -> None:
+        """With no snapshot, each connection has its own."""
         self._idle = queue.SimpleQueue[Connection]()
         self._closed = threading.Event()
         self._failure: psycopg.Error | None = None
@@ -44,7 +45,9 @@ class SnapshotReaders:
                 reader.execute("set enable_seqscan = off; set max_parallel_workers_per_gather = 0")
                 reader.execute("set lock_timeout = '1s'")
                 reader.execute("begin isolation level repeatable read, read only")
-                reader.execute(sql.SQL("set transaction snapshot {}; savepoint unlocked").format(snapshot))
+                if snapshot:
+                    reader.execute(sql.SQL("set transaction snapshot {}").format(snapshot))
+                reader.execute("savepoint unlocked")
                 self._idle.put(reader)
             self._readers = readers
             pids = [reader.info.backend_pid for reader in readers]
@@ -62,7 +65,7 @@ class SnapshotReaders:
         connection = self._idle.get()
         try:
             if heap:
-                _lock(connection, heap)
+                lock_table(connection, heap)
             yield connection
         except errors.LockNotAvailable, errors.QueryCanceled:
             raise GaveWayError from None
@@ -90,7 +93,7 @@ class SnapshotReaders:
             self._failure = error
 
 
-def _lock(connection: Connection, heap: Name) -> None:
+def lock_table(connection: Connection, heap: Name) -> None:
     connection.execute(sql.SQL("lock table only {} in access share mode").format(heap.identifier))
     if one_row(connection, "select %s::regclass::oid", [heap.identifier.as_string()])[0] != heap.oid:
         raise errors.UndefinedTable(f"{heap} was renamed")

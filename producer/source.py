@@ -1,8 +1,10 @@
 """The source's tables as one reading of the catalog shows them."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from psycopg import sql
+from pydantic import Field
 
 from schemas.names import display_name
 
@@ -30,8 +32,9 @@ class Attribute:
     dropped: bool
     generated: bool
     published: bool
-    missing: str | None  # what rows older than the column hold
     default_oid: int | None
+    # What rows older than the column hold. That may be private, so it is never stored.
+    missing: Annotated[str | None, Field(exclude=True)] = field(default=None, compare=False, repr=False)
     # Of the types nested in this one:
     composites: str = ""
     labels: dict[int, tuple[str, int]] = field(default_factory=dict)  # text and xmin, by OID

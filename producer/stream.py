@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from producer.alignment import Aligner, View
 from producer.copy_rounds import CopyRounds
 from producer.layouts import Layouts
 from producer.mirror import Mirror
@@ -26,6 +27,7 @@ from producer.progress import confirmable_lsn
 from producer.publishing import Publisher
 from producer.registry import Registry
 from producer.replication import ReplicationStream
+from producer.rereading import Rereader
 from producer.router import Router
 from producer.setup import Setup
 from producer.sink import Sink
@@ -84,6 +86,8 @@ class Stream:
         self._publisher = stack.enter_context(closing(Publisher(settings)))
         self._copies = stack.enter_context(closing(CopyRounds(settings, kafka, self._topics, self.mirror.ack_of)))
         self._pins = stack.enter_context(closing(Pins(desk.pin_requests, self._registry)))
+        self._aligner = stack.enter_context(closing(Aligner(settings, self._registry)))
+        self._rereader = Rereader(settings, self._registry, self._router, desk.stop)
         self._uncut_bytes = 0
         self._cut_at = self._audited_at = time.monotonic()
         self._urgent_until: Lsn = 0
@@ -118,8 +122,9 @@ class Stream:
             is_time = time.monotonic() >= turn_at
             if is_time:
                 turn_at = time.monotonic() + interval
-            if pinned := self._pins.inspect(messages):
-                self._cut(pinned)
+            if aligned := self._aligner.inspect(messages):
+                self._cut(aligned, self._aligner.view)
+                self._aligner.end()
             elif messages.position is not None and (
                 self._uncut_bytes >= self._settings.cut_size or (is_time and self._has_news(messages))
             ):
@@ -128,9 +133,19 @@ class Stream:
                 self._registry.cover(_xids(messages))
                 self._router.send(messages, messages.rows)
             self._pins.advance(self.mirror.state)
+            self._align_if_wanted()
             if is_time:
                 self._confirm()
                 self._audit()
+
+    def _align_if_wanted(self) -> None:
+        if self._aligner.view:
+            return
+        pinned, reread = self._pins.wanted_tables, self._rereader.wanted_tables
+        if pinned is not None or reread:
+            self._pins.share(self._aligner.begin(reread.union(pinned or ())))
+        elif time.monotonic() > self._cut_at + _IDLE_CUT_SECONDS / 2:
+            self._aligner.close()
 
     def _has_news(self, messages: Messages) -> bool:
         registry = self._registry
@@ -145,17 +160,22 @@ class Stream:
         has_chores = bool(registry.changes) or registry.is_recheck_due or self._copies.is_trim_due
         return has_chores or messages.position != registry.cut.lsn
 
-    def _cut(self, messages: Messages) -> None:
+    def _cut(self, messages: Messages, view: View | None = None) -> None:
+        """`view` is true just at this cut."""
         assert messages.position is not None
         registry = self._registry
-        ended = [(follower, job) for follower in registry.followers.values() for job in follower.ended_jobs()]
+        ended = [
+            (follower, job) for follower in registry.followers.values() for job in follower.copies.jobs if job.is_over
+        ]
         results = self._run_commands()
         try:
             registry.refresh(_xids(messages))
             self._router.send(messages, messages.rows[: messages.complete])
+            if view:
+                self._rereader.send(view, messages.position)
             for follower, job in ended:
-                follower.take_result(job)
-            self._store(messages.position)
+                follower.copies.take_result(job, registry.next_cut)
+            self._store(messages.position, view)
         except BaseException:
             for command, _ in results:
                 self._desk.commands.put(command)
@@ -163,6 +183,7 @@ class Stream:
         for command, result in results:
             command.outcome.set_result((result, registry.cut.number))
         self._publisher.pursue(registry.changes)
+        self._rereader.sweep()
         self._copies.trim(registry.followers.values())
         self._cut_at, self._uncut_bytes = time.monotonic(), 0
         self._router.send(messages, messages.rows[messages.complete :])
@@ -182,7 +203,7 @@ class Stream:
             self._urgent_until = self._registry.barrier()
         return results
 
-    def _store(self, lsn: Lsn) -> None:
+    def _store(self, lsn: Lsn, view: View | None) -> None:
         registry = self._registry
         followers = registry.followers
         for oid, follower in followers.items():
@@ -202,9 +223,15 @@ class Stream:
                     raise topic_changed(follower.table.topic)
             follower.seal(lsn, ends)
 
-        cut = Cut(registry.next_cut, lsn, self._router.last_commit, keeps_history=bool(self._desk.history_readers))
+        cut = Cut(
+            registry.next_cut,
+            lsn,
+            self._router.last_commit,
+            keeps_history=bool(self._desk.history_readers),
+            awaited=self._urgent_until,
+        )
         layouts = {f"layout/{header}": layout for header, layout in self._layouts.known.items()}
-        pins = self._pins.records(cut, self.mirror.state)
+        pins = self._pins.records(cut, self.mirror.state, view)
         self._writer.commit({"pipeline": self._pipeline, **registry.records(), **layouts, **pins}, cut)
         registry.cut = cut
         self._router.has_uncut_changes = False

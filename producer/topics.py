@@ -5,7 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec, ResourceType  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+    ResourceType,
+)
 
 from schemas.errors import WalbrookError
 from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
@@ -41,6 +49,7 @@ class Topics:
         self._admin = AdminClient(client_config(kafka))
         self._replicas = replicas
         self._partitions: dict[str, int] = {}
+        self._erased_within: dict[str, float | None] = {}
 
     def ensure(
         self, names: Collection[str], partitions: int, config: Mapping[str, str], seconds: float = REQUEST_SECONDS
@@ -91,6 +100,19 @@ class Topics:
             topic.name: {name: entry.value for name, entry in answer.result().items()}
             for topic, answer in answers.items()
         }
+
+    def erase_within(self, topic: str, hours: float | None) -> None:
+        """A message waits for its segment to close, and then for its retention. None gives the broker's defaults."""
+        if self._erased_within.get(topic, 0) == hours:
+            return
+        kind = AlterConfigOpType.DELETE if hours is None else AlterConfigOpType.SET
+        entries = [
+            ConfigEntry(name, str(round(3_600_000 * share * (hours or 0))), incremental_operation=kind)
+            for name, share in (("retention.ms", 0.5), ("segment.ms", 0.25))
+        ]
+        change = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=entries)
+        self._admin.incremental_alter_configs([change], request_timeout=REQUEST_SECONDS)[change].result()
+        self._erased_within[topic] = hours
 
     def with_messages(self, prefix: str) -> list[str]:
         existing = self._admin.list_topics(timeout=REQUEST_SECONDS).topics

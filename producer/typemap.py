@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from producer.source import Attribute, PgType
-from schemas.columns import MAX_PRECISION, ColumnType, Kind
+from schemas.columns import MAX_PRECISION, STRING, ColumnType, Kind
 
-STRING = ColumnType(Kind.STRING)
 _UNBOUNDED_NUMERIC = ColumnType(Kind.DECIMAL, MAX_PRECISION, 18)
 _BUILTIN = {
     "bool": Kind.BOOLEAN,
@@ -31,12 +30,12 @@ class Mapped:
 
 
 def map_type(attribute: Attribute, types: Mapping[int, PgType]) -> Mapped:
-    kind, modifier = _under_domains(attribute.type_oid, attribute.modifier, types)
+    kind, modifier = under_domains(attribute.type_oid, attribute.modifier, types)
     if not kind.is_builtin and kind.name in _PGVECTOR and kind.length == -1:
         return Mapped(ColumnType(Kind.FLOAT, array=True))
     if not kind.element:
         return Mapped(_scalar(kind, modifier))
-    element = _scalar(*_under_domains(kind.element, modifier, types))
+    element = _scalar(*under_domains(kind.element, modifier, types))
     return Mapped(replace(element, array=True), types[kind.element].delimiter)
 
 
@@ -45,7 +44,7 @@ def prints_alike(left_oid: int, right_oid: int) -> bool:
     return left_oid == right_oid or {left_oid, right_oid} <= _TEXT_AND_VARCHAR
 
 
-def _under_domains(oid: int, modifier: int, types: Mapping[int, PgType]) -> tuple[PgType, int]:
+def under_domains(oid: int, modifier: int, types: Mapping[int, PgType]) -> tuple[PgType, int]:
     kind = types[oid]
     while kind.base:
         kind, modifier = types[kind.base], kind.base_modifier

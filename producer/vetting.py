@@ -23,10 +23,11 @@ class Refusal:
     sets_identity: bool = False
     only_for_copy: bool = False  # the stream itself is not affected
     is_passing: bool = False  # Walbrook sets this right by itself
+    code: Code = Code.TABLE_UNFIT
 
     @property
     def problem(self) -> Problem:
-        return Problem(Code.TABLE_UNFIT, self.cause, f"run {self.fix};" if self.fix else self.advice)
+        return Problem(self.code, self.cause, f"run {self.fix};" if self.fix else self.advice)
 
 
 @dataclass(frozen=True)

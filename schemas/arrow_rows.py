@@ -28,7 +28,7 @@ _TYPES = {
 }
 
 
-def _arrow_type(kind: ColumnType) -> pa.DataType:
+def arrow_type(kind: ColumnType) -> pa.DataType:
     element = pa.decimal128(kind.precision, kind.scale) if kind.kind is Kind.DECIMAL else _TYPES[kind.kind]
     return pa.list_(element) if kind.array else element
 
@@ -37,7 +37,7 @@ def _arrow_type(kind: ColumnType) -> pa.DataType:
 def stored_schema(columns: tuple[Column, ...]) -> pa.Schema:
     """What a data file holds."""
     names = delta_field_names([column.name for column in columns])
-    own = zip(names, (_arrow_type(column.type) for column in columns), strict=True)
+    own = zip(names, (arrow_type(column.type) for column in columns), strict=True)
     return pa.schema([*own, (RESCUED_COLUMN, pa.large_string())])
 
 

@@ -24,6 +24,9 @@ class Kind(StrEnum):
     STRING = "string"
 
 
+INTEGERS = {Kind.SHORT: 5, Kind.INTEGER: 10, Kind.LONG: 19}  # with their digits
+
+
 @dataclass(frozen=True)
 class ColumnType:
     kind: Kind
@@ -54,11 +57,17 @@ class ColumnType:
 
     def holds(self, other: ColumnType) -> bool:
         """Whether every value of `other` is one of this type too."""
-        return (
-            (self.kind, self.array) == (other.kind, other.array)
-            and self.scale >= other.scale
-            and self.precision - self.scale >= other.precision - other.scale
-        )
+        is_exact = other.kind in INTEGERS and self.kind in (*INTEGERS, Kind.DECIMAL)
+        is_alike = is_exact or self.kind is other.kind or (other.kind, self.kind) == (Kind.FLOAT, Kind.DOUBLE)
+        return is_alike and self.array == other.array and self.scale >= other.scale and self.digits >= other.digits
+
+    @property
+    def digits(self) -> float:
+        """Before the decimal point. Not every number of an integer's last digit fits."""
+        return INTEGERS[self.kind] - 0.5 if self.kind in INTEGERS else self.precision - self.scale
+
+
+STRING = ColumnType(Kind.STRING)
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,12 @@ class Column:
     fill: Fill | None = None
     can_rescue: bool = True  # a source value may not fit, and so leave its text in `_rescued_data`
     overridden: bool = False  # a setting chose its type
+    hashed: str = ""  # tells one key from another
+    former_id: int | None = None  # where the lake keeps the values of a column that the source no longer has
+
+    def takes(self, other: Column) -> bool:
+        """Whether the values that it had as `other` still stand."""
+        return self.type.holds(other.type) and self.hashed == other.hashed
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,11 @@ class Shape:
     columns: tuple[Column, ...]
     key: tuple[int, ...]  # column ids; none makes the table a multiset of whole rows
     partitioned: bool = False
+    added: tuple[Column, ...] = ()  # by the lake, under a table's mode and options
+
+    @property
+    def all_columns(self) -> tuple[Column, ...]:
+        return self.columns + self.added
 
     @property
     def key_columns(self) -> tuple[Column, ...]:

@@ -1,9 +1,12 @@
 """The records of the control topic. It is compacted: the newest record of each key is the pipeline's whole state."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from schemas.columns import Shape
 from schemas.lsn import Lsn
+from schemas.names import feed_id, feed_label
+from schemas.policy import Policy
 from schemas.problems import Problem
 
 
@@ -56,6 +59,7 @@ class Cut:
     last_commit: tuple[Lsn, int, int] | None = None
     checksum: int | None = None  # of all the producer's other records
     keeps_history: bool = False  # someone is reading old versions of the lake
+    awaited: Lsn = 0  # someone waits for the lake to reach this, so no `commit_interval` may delay that
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,7 @@ class Copy:
     attempts: dict[str, int] = field(default_factory=dict)  # by their messages' key, the offset up to which they count
     points: tuple[Lsn, Lsn] | None = None  # of the first snapshot and the last
     unread: tuple[Range, ...] | None = None  # None if it cannot be resumed
+    taken_at: int = 0  # by the source's clock, in microseconds since 1970
 
     @property
     def was_resumed(self) -> bool:
@@ -127,7 +132,21 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Touch:
+    """Rows that are sent again. Their keys may be private, so they wait in a file and not here."""
+
+    id: int  # the xid of its events, which is negative
+    rows: int
+    key: tuple[int, ...]  # the table's, when the rows were chosen
+    sent: int = 0
+    offset: int | None = None  # in that file; None before its start marker
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Table:
+    """A source table, as it feeds one lake table. Records and messages go by its `id`."""
+
     oid: int
     schema: str
     name: str
@@ -145,6 +164,18 @@ class Table:
     waiting: str | None = None  # a delay that ends by itself
     pipeline_paused: bool = False
     heir_of: str | None = None  # the pipeline that it moved from, whose lake table it may replace
+    branch: str = ""  # its name under `also`
+    policy: Policy = field(default_factory=Policy)
+    unbroken_since: int = 0  # the cut after which its events tell every change, whatever copies were made since
+    settings: dict[str, Any] = field(default_factory=dict)  # for status
+    touches: tuple[Touch, ...] = ()
+
+    def __str__(self) -> str:
+        return feed_label(self.schema, self.name, self.branch)
+
+    @property
+    def id(self) -> int:
+        return feed_id(self.oid, self.branch)
 
     @property
     def is_paused(self) -> bool:

@@ -15,7 +15,7 @@ from schemas.names import RESCUED_COLUMN, avro_field_names, short_hash
 type AvroSchema = dict[str, Any]
 
 NAMESPACE = "walbrook.v1"
-OPERATIONS = ("insert", "update", "delete", "truncate")
+OPERATIONS = ("insert", "update", "delete", "truncate", "touch_start", "touch_end")
 # By a message's first byte: Avro's single-object encoding, or a Schema Registry's framing.
 HEADER_BYTES = {0xC3: 10, 0: 5}
 # Below the 1 MB that a broker takes by default, with room for the key and for data that does not compress.
@@ -64,7 +64,7 @@ def key_schema(shape: Shape) -> AvroSchema:
 
 def event_schema(shape: Shape) -> AvroSchema:
     # Avro's fingerprint ignores decimal scale and column ids, but not the record's name.
-    facts = [[(column.id, column.name, str(column.type)) for column in shape.columns], shape.key]
+    facts = [[(column.id, column.name, f"{column.type}{column.hashed}") for column in shape.columns], shape.key]
     return _record(
         f"Event_{short_hash(json.dumps(facts))}",
         epoch="long",

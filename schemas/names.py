@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 RESCUED_COLUMN = "_rescued_data"
 PARTITION_COLUMN = "_partition"
+SHARD_COLUMN = "_shard"
 S3_SCHEME = "s3://"
+_LONGEST_TOPIC = 230  # of Kafka's 249, which leaves room for an id
 
 _PART = r'"(?:[^"]|"")+"|[^".,]+'
 _PATTERN = re.compile(rf"(?:({_PART})\.)?({_PART})")
@@ -46,6 +48,10 @@ class TablePattern:
     def is_wildcard(self) -> bool:
         return bool(set("*+") & set(self.text)) if self.whole else _ANY_TEXT in self.table.pattern
 
+    @property
+    def is_exact(self) -> bool:
+        return not self.whole and _ANY_TEXT not in self.schema.pattern + self.table.pattern
+
     def matches(self, schema: str, table: str) -> bool:
         if self.whole:
             return bool(self.whole.fullmatch(f"{schema}.{table}"))
@@ -57,8 +63,19 @@ _ANY_TEXT = "(?s:.*)"
 
 def _name_regex(part: str) -> re.Pattern[str]:
     if part.startswith('"'):
-        return re.compile(re.escape(part[1:-1].replace('""', '"')))
+        return re.compile(re.escape(unquoted(part)))
     return re.compile(_ANY_TEXT.join(map(re.escape, part.split("*"))))
+
+
+def unquoted(name: str) -> str:
+    return name[1:-1].replace('""', '"') if name.startswith('"') and name.endswith('"') else name
+
+
+def split_name(text: str) -> tuple[str, str]:
+    found = _PATTERN.fullmatch(text)
+    if not found or any(re.match(r'[^"]*[*/]', part) for part in found.groups("")):
+        raise ValueError(f'{text!r} is no table name; write schema.table, with odd names in "quotes"')
+    return unquoted(found[1] or "public"), unquoted(found[2])
 
 
 def split_patterns(text: str) -> list[str]:
@@ -73,8 +90,17 @@ def display_name(schema: str, table: str) -> str:
     )
 
 
+def feed_label(schema: str, table: str, branch: str) -> str:
+    return display_name(schema, table) + (f" -> {branch}" if branch else "")
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def feed_id(oid: int, branch: str) -> int:
+    """Of a source table with one of its lake tables. It stays below 2**53, which every reader of JSON holds."""
+    return oid | (int(short_hash(branch), 16) % 0xFFFFF + 1 << 32 if branch else 0)
 
 
 def _legal(name: str, illegal: str) -> str:
@@ -104,26 +130,26 @@ def leader_topic(worker: str) -> str:
     return f"{worker}.leader"
 
 
-def table_topic(prefix: str, schema: str, table: str, oid: int, taken: Iterable[str]) -> str:
-    topic = ".".join([prefix, *(_legal(name, r"[^A-Za-z0-9_-]") for name in (schema, table))])
+def table_topic(prefix: str, names: Sequence[str], table_id: int, taken: Iterable[str]) -> str:
+    topic = ".".join([prefix, *(_legal(name, r"[^A-Za-z0-9_-]") for name in names)])[:_LONGEST_TOPIC]
 
     def as_kafka_compares(name: str) -> str:
         return name.replace(".", "_").lower()
 
-    return f"{topic}-{oid}" if as_kafka_compares(topic) in map(as_kafka_compares, taken) else topic
+    return f"{topic}-{table_id}" if as_kafka_compares(topic) in map(as_kafka_compares, taken) else topic
 
 
-def delta_field_names(names: Sequence[str]) -> list[str]:
-    return _unique(names, lambda name: re.sub(r"[ ,;{}()=`\x00-\x1f]", "_", name))
+def delta_field_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
+    return _unique(names, lambda name: re.sub(r"[ ,;{}()=`\x00-\x1f]", "_", name), reserved)
 
 
 def avro_field_names(names: Sequence[str]) -> list[str]:
     return _unique(names, lambda name: re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII))
 
 
-def _unique(names: Sequence[str], make_legal: Callable[[str], str]) -> list[str]:
+def _unique(names: Sequence[str], make_legal: Callable[[str], str], reserved: Iterable[str] = ()) -> list[str]:
     """Unique whatever the letter case, as Spark needs. Names that are legal already have the first pick."""
-    taken = {RESCUED_COLUMN, PARTITION_COLUMN, "_metadata"}
+    taken = {RESCUED_COLUMN, PARTITION_COLUMN, "_metadata", *map(str.casefold, reserved)}
     chosen: dict[int, str] = {}
     for index, name in sorted(enumerate(names), key=lambda item: make_legal(item[1]) != item[1]):
         candidate, attempt = make_legal(name), 1

@@ -36,6 +36,7 @@ class Code(StrEnum):
     UNEXPECTED = "unexpected"
     # Of a table:
     TABLE_UNFIT = "table-unfit"
+    SETTING_UNFIT = "setting-unfit"
     PUBLISHING_REFUSED = "publishing-refused"
     COPY_FAILED = "copy-failed"
     COPY_TOO_LARGE = "copy-too-large"
@@ -60,6 +61,7 @@ _CLASSES = {
         Code.REGISTRY_REFUSES,
         Code.CONNECTOR_INVALID,
         Code.TABLE_UNFIT,
+        Code.SETTING_UNFIT,
         Code.PUBLISHING_REFUSED,
         Code.COPY_TOO_LARGE,
         Code.FOREIGN_TABLE,

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr
+from pydantic_core import ErrorDetails
 
 from schemas.columns import ColumnType
-from schemas.names import S3_SCHEME, TablePattern, parse_regex, split_patterns
+from schemas.errors import UsageError
+from schemas.names import S3_SCHEME, TablePattern, parse_regex, split_patterns, unquoted
 
 # Exactness rests on these.
 _OWN_KAFKA_OPTIONS = re.compile(
@@ -17,6 +19,15 @@ _OWN_KAFKA_OPTIONS = re.compile(
     r"|isolation\.level|enable\.auto\.commit|auto\.offset\.reset|enable\.partition\.eof|delivery\.report\.only\.error"
     r"|allow\.auto\.create\.topics"
 )
+
+
+def setting_name(error: ErrorDetails) -> str:
+    return ".".join(str(step) for step in error["loc"] if step != "[key]" and not isinstance(step, int))
+
+
+def bad_setting(error: ErrorDetails) -> UsageError:
+    """Pydantic's own message quotes the input, which may hold a password."""
+    return UsageError(f"Bad setting {setting_name(error)}: {error['msg'].removeprefix('Value error, ')}.")
 
 
 def like(pattern: str, remedy: str) -> AfterValidator:
@@ -43,15 +54,19 @@ def _lake(lake: str) -> str:
     return str(Path(lake).expanduser().resolve())
 
 
+def _from_json(given: Any) -> Any:
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except ValueError:
+        raise ValueError("it is not a JSON object") from None
+
+
 def _options(given: Any) -> Any:
     """From a TOML table, a JSON object, or `name=value` pairs with commas between."""
     if isinstance(given, str) and given.startswith("{"):
-        try:
-            given = json.loads(given)
-        except ValueError:
-            raise ValueError("it starts with { but is not JSON") from None
+        given = _from_json(given)
     elif isinstance(given, str):
-        pairs = [pair.partition("=") for pair in re.split(r",\s*(?=[A-Za-z][\w.-]*=)", given.strip())]
+        pairs = [pair.partition("=") for pair in re.split(r",\s*(?=[A-Za-z_][\w.-]*=)", given.strip())]
         if not all(equals for _, equals, _ in pairs):
             raise ValueError("write name=value, or several with commas between")
         given = {name: value for name, _, value in pairs}
@@ -74,14 +89,20 @@ def _kafka_options(options: dict[str, SecretStr]) -> dict[str, SecretStr]:
 
 
 _Listed = BeforeValidator(lambda value: split_patterns(value) if isinstance(value, str) else value)
+JsonText, Pairs = BeforeValidator(_from_json), BeforeValidator(_options)
 
 Address = Annotated[str, AfterValidator(_address)]
 Brokers = Annotated[str, like(r"[^\s,/]+:\d+(,[^\s,/]+:\d+)*", "write HOST:PORT, or several with commas between")]
+ColumnNames = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: list(map(unquoted, split_patterns(value))) if isinstance(value, str) else value),
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Folders = Annotated[tuple[Folder, ...], _Listed]
 Lake = Annotated[str, AfterValidator(_lake)]
 Name = Annotated[str, like(r"[a-z][a-z0-9_-]{0,39}", "use up to 40 of a-z, 0-9, _ and -, starting with a letter")]
-Options = Annotated[dict[str, SecretStr], BeforeValidator(_options)]
+Options = Annotated[dict[str, SecretStr], Pairs]
 KafkaOptions = Annotated[Options, AfterValidator(_kafka_options)]
 PatternText = Annotated[str, AfterValidator(lambda text: TablePattern.parse(text).text)]
 Patterns = Annotated[tuple[PatternText, ...], _Listed]

@@ -15,19 +15,14 @@ from pydantic.fields import FieldInfo
 
 from schemas import setting_types as kinds
 from schemas.errors import UsageError, did_you_mean
-from schemas.names import S3_SCHEME, TablePattern
+from schemas.names import S3_SCHEME
 from schemas.references import resolve
+from schemas.table_settings import TABLE_SETTINGS, TableSettings
 
 ENV_PREFIX = "WALBROOK_"
 DEFAULT_CONFIG = Path("walbrook.toml")
 _NOT_SETTINGS = {"config", "url", "pipeline"}
-
-
-class TableSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    first_copy: bool | None = Field(None, alias="copy", description="Overrides `copy` for these tables.")
-    types: dict[str, kinds.TypeText] = Field({}, description="Delta types by column name, in place of the type map's.")
+_SHORTEST_HASH_KEY = 16
 
 
 class PipelineSettings(BaseModel):
@@ -45,6 +40,7 @@ class PipelineSettings(BaseModel):
     exclude_columns: kinds.Regexes = Field(
         (), description="Never send the columns whose schema.table.column matches one of these /regexes/."
     )
+    hash_key: SecretStr | None = Field(None, description="The secret of at least 16 characters behind `hash`.")
     first_copy: bool = Field(True, alias="copy", description="Copy the rows that a table has when it joins.")
     publication: str | None = Field(
         None, min_length=1, description="The publication to make or adopt. Default: the pipeline's name."
@@ -158,6 +154,16 @@ class Settings(TuningSettings):
         return resolve(self.source)
 
     @property
+    def hash_secret(self) -> bytes:
+        secret = resolve(self.hash_key) if self.hash_key else ""
+        if len(secret) < _SHORTEST_HASH_KEY:
+            raise UsageError(
+                f"`hash` needs a secret of {_SHORTEST_HASH_KEY} characters or more: "
+                "set hash_key, say to the output of `openssl rand -hex 32`."
+            )
+        return secret.encode()
+
+    @property
     def listens_on_loopback(self) -> bool:
         return bool(re.fullmatch(r"(localhost|127(\.\d+){3}):\d+", self.listen))
 
@@ -199,15 +205,6 @@ class Settings(TuningSettings):
     def table_topic_prefix(self) -> str:
         return self.topic_prefix or self.name
 
-    def of_table(self, schema: str, table: str) -> TableSettings:
-        """All sections that match the table; a later one wins."""
-        first_copy, types = self.first_copy, {}
-        for pattern, section in self.table.items():
-            if TablePattern.parse(pattern).matches(schema, table):
-                first_copy = first_copy if section.first_copy is None else section.first_copy
-                types.update(section.types)
-        return TableSettings(copy=first_copy, types=types)
-
 
 # By the name that users type. `table` is left out: it has no form as a flag or variable.
 _FIELDS = {name: Settings.model_fields[name] for name in ("source", "lake", "kafka", "name", *Settings.model_fields)}
@@ -243,12 +240,13 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        # Pydantic's own message quotes the input, which may hold a password.
         first = error.errors()[0]
-        name = ".".join(str(step) for step in first["loc"] if step != "[key]" and not isinstance(step, int))
         if first["type"] != "extra_forbidden":
-            raise UsageError(f"Bad setting {name}: {first['msg'].removeprefix('Value error, ')}.") from None
-        known = [*SIMPLE_SETTINGS, "table"] if len(first["loc"]) == 1 else ["copy", "types"]
+            raise kinds.bad_setting(first) from None
+        name, known = (
+            kinds.setting_name(first),
+            [*SIMPLE_SETTINGS, "table"] if len(first["loc"]) == 1 else TABLE_SETTINGS,
+        )
         where = f"{ENV_PREFIX}{name.upper()}" if name in variables else f"{name} in {config}"
         remedy = did_you_mean(str(first["loc"][-1]), known, "remove it; `walbrook run --help` lists the settings.")
         raise UsageError(f"Unknown setting {where}: {remedy}") from None

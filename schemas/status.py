@@ -2,11 +2,13 @@
 
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Any
 
 from pydantic import BaseModel, Field, computed_field
 
 from schemas.lsn import Lsn, parse_lsn
-from schemas.names import display_name
+from schemas.names import display_name, feed_label
+from schemas.policy import Mode
 from schemas.problems import Code, ErrorClass, Problem
 
 
@@ -53,12 +55,24 @@ class CopyStatus(BaseModel):
     seconds_left: float | None = Field(default=None, description="An estimate, until the source has been read.")
 
 
+class TouchStatus(BaseModel):
+    id: int = Field(description="The `xid` of its events and markers, which is negative.")
+    rows: int = Field(description="The rows that it chose.")
+    sent: int = Field(description="Those that are in Kafka.")
+    error: str | None = Field(description="Why it was given up.")
+
+
 class TableStatus(BaseModel):
     model_config = {"serialize_by_alias": True, "validate_by_name": True}
 
     schema_name: str = Field(alias="schema", description="Its present schema in the source.")
     table: str = Field(description="Its present name there.")
     oid: int = Field(description="Its OID there.")
+    id: int = Field(description="The number in its control records: the OID, unless it has a `branch`.")
+    branch: str = Field(description="Its name under `also`, or empty for the table's first target.")
+    mode: Mode = Field(description="`mirror`, `soft_delete`, `history` or `changelog`.")
+    shard: str | None = Field(description="Its `_shard` in the lake table.")
+    settings: dict[str, Any] = Field(description="The table settings that apply to it.")
     state: TableState = Field(description="`PENDING`, `SNAPSHOT`, `CATCHUP`, `STREAMING`, `PAUSED` or `ERRORED`.")
     path: str = Field(description="Its lake table.")
     topic: str = Field(description="Its topic.")
@@ -77,6 +91,7 @@ class TableStatus(BaseModel):
     copies: int = Field(description="Finished copies of the whole table.")
     copy_reason: str = Field(description="Why the newest copy began.")
     copying: CopyStatus | None = Field(description="A copy that the lake does not have yet.")
+    touches: list[TouchStatus] = Field(description="Touches that have not been sent whole.")
     waiting: str | None = Field(description="A delay that ends by itself.")
     error: str | None = Field(description="The cause and the remedy, if it is `ERRORED`.")
     problem: ProblemStatus | None = Field(description="Its last failure in fields, also one that has not stopped it.")
@@ -87,7 +102,7 @@ class TableStatus(BaseModel):
         return display_name(self.schema_name, self.table)
 
     def __str__(self) -> str:
-        return self.name
+        return feed_label(self.schema_name, self.table, self.branch)
 
     def has_reached(self, lsn: Lsn) -> bool:
         is_sound = self.state in (TableState.STREAMING, TableState.PAUSED)

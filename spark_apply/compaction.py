@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
+from spark_apply.contents import Contents
 from spark_apply.data_files import ARROW_BYTES_PER_FILE, ROWS_PER_FILE, DataFile
 from spark_apply.draft import Draft
-from spark_apply.lake import LakeTable
+from spark_apply.table_folder import TableFolder
 
 _FILES_PER_MERGE = 16
 _LARGE_BYTES = 32 << 20
@@ -17,7 +19,7 @@ def _is_large(file: DataFile, rows: int) -> bool:
     """Whether so many of its rows make a large file. One of narrow or repetitive rows is full while it is small."""
     share = rows / (file.rows + file.deleted_rows)
     is_half_full = 2 * rows >= ROWS_PER_FILE or 2 * share * file.arrow_bytes >= ARROW_BYTES_PER_FILE
-    return is_half_full or share * file.size >= _LARGE_BYTES
+    return is_half_full or (file.is_sorted_slice and 2 * share > 1) or share * file.size >= _LARGE_BYTES
 
 
 def worth_merging(files: Iterable[DataFile]) -> list[DataFile]:
@@ -29,13 +31,21 @@ def worth_merging(files: Iterable[DataFile]) -> list[DataFile]:
             return [file]
         if not _is_large(file, file.rows):
             tier = math.ceil(math.log(max(live_bytes / _SMALLEST_TIER_BYTES, 1), _FILES_PER_MERGE))
-            tiers[file.part, tier].append(file)
-    return next((tier for tier in tiers.values() if len(tier) >= _FILES_PER_MERGE), [])
+            tiers[frozenset(file.partition.items()), tier].append(file)
+    return [file for tier in tiers.values() if len(tier) >= _FILES_PER_MERGE for file in tier]
 
 
-def compact(lake: LakeTable) -> None:
-    delta, shape = lake.delta, lake.delta.shape
-    if shape and (files := worth_merging(delta.files)):
-        draft = Draft(lake.folder, shape, lake.largest_row)
-        draft.add_rewritten(files, shape)
-        lake.commit_same_rows([*set(delta.files).difference(files), *draft.finish()])
+def with_deleted_rows(files: Iterable[DataFile]) -> list[DataFile]:
+    return [file for file in files if file.deleted_rows]
+
+
+def rewritten(
+    contents: Contents, folder: TableFolder, choose: Callable[[Iterable[DataFile]], list[DataFile]]
+) -> Contents:
+    files = dict(contents.files)
+    for shard, earlier in contents.files.items():
+        if not contents.progress[shard].damage and (chosen := choose(earlier)):
+            draft = Draft(folder, contents.schema.form(shard), contents.largest_row(shard))
+            draft.add_rewritten(chosen, draft.form)
+            files[shard] = (*set(earlier).difference(chosen), *draft.finish())
+    return replace(contents, files=files)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from schemas.names import PARTITION_COLUMN
+from schemas.names import PARTITION_COLUMN, SHARD_COLUMN
 from spark_apply.deletion_vectors import Descriptor, name_of
 from spark_apply.file_statistics import dump_statistics, load_statistics
 from spark_apply.table_folder import TableFolder
@@ -15,7 +15,9 @@ from spark_apply.table_folder import TableFolder
 # Smaller files let keys rule more of them out.
 ROWS_PER_FILE = 1_000_000
 ARROW_BYTES_PER_FILE = 256 << 20
-ARROW_BYTES_TAG = "walbrook.arrowBytes"
+# A clustered table sorts as many rows at once, and cuts them into this many files.
+FILES_PER_SORT = 8
+ARROW_BYTES_TAG, SORTED_TAG = "walbrook.arrowBytes", "walbrook.sorted"
 _KEPT_BY_REMOVE = ("path", "partitionValues", "size", "tags", "deletionVector", "baseRowId", "defaultRowCommitVersion")
 
 
@@ -49,6 +51,18 @@ class DataFile:
         return int(self._add.get("tags", {}).get(ARROW_BYTES_TAG, 0))
 
     @property
+    def is_sorted_slice(self) -> bool:
+        return SORTED_TAG in self._add.get("tags", {})
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        return dict(self._add["partitionValues"])
+
+    @property
+    def shard(self) -> str:
+        return self._add["partitionValues"].get(SHARD_COLUMN) or ""
+
+    @property
     def part(self) -> int | None:
         """None in a table that is not partitioned."""
         value = self._add["partitionValues"].get(PARTITION_COLUMN)
@@ -66,12 +80,18 @@ class DataFile:
         lowest, highest = (self._stats.get(side, {}).get(field) for side in ("minValues", "maxValues"))
         return lowest, highest
 
+    def may_have_null(self, field: str) -> bool:
+        return bool(self._stats.get("nullCount", {}).get(field) != 0)
+
     def exists_in(self, folder: TableFolder) -> bool:
         return all(map(folder.has, filter(None, (self.path, name_of(self.vector) if self.vector else None))))
 
     def with_vector(self, vector: Descriptor) -> DataFile:
         stats = dump_statistics(self._stats | {"tightBounds": False})
         return DataFile(json.dumps({"add": self._add | {"deletionVector": vector, "stats": stats}}))
+
+    def as_change_data(self) -> dict[str, Any]:
+        return {"cdc": {name: self._add[name] for name in ("path", "partitionValues", "size")} | {"dataChange": False}}
 
     def as_added(self, changes_data: bool) -> dict[str, Any]:
         return {"add": self._add | {"dataChange": changes_data}}

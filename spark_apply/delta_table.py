@@ -8,21 +8,18 @@ import json
 import random
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
-from schemas.columns import Kind, Shape
-from schemas.control_state import dump_record, load_record
 from spark_apply.data_files import DataFile
-from spark_apply.lake_schema import delta_schema, partition_columns
-from spark_apply.table_folder import DOMAIN, TableFolder
+from spark_apply.lake_schema import LakeSchema
+from spark_apply.table_folder import TableFolder, is_our_domain
 
-_OWNER, _SHAPE, _HISTORY = "walbrook.owner", "walbrook.shape", "walbrook.history"
-_RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
-_PROPERTIES = {"delta.enableDeletionVectors": "true", "delta.feature.domainMetadata": "supported"}
 # A checkpoint takes a Spark job. Tables that are written in step should not all want one at once.
 _CHECKPOINT_INTERVALS = range(50, 100)
 
@@ -49,18 +46,29 @@ class _Jvm:
 _jvm_of = cache(_Jvm)
 
 
+@dataclass(frozen=True)
+class Change:
+    """What a commit that changes rows says of itself."""
+
+    apps: list[str]
+    cut: int
+    note: str
+    feed: list[DataFile]
+
+
 class DeltaTable:
     """The table as of one version. After an outside commit or a failure, make a new one."""
 
-    def __init__(self, spark: SparkSession, folder: TableFolder, owner: str, history_hours: float) -> None:
+    def __init__(self, spark: SparkSession, folder: TableFolder) -> None:
         self._jvm = jvm = _jvm_of(spark)
         self._folder = folder
-        self._new_owner = owner
-        self._history = f"interval {round(3600 * history_hours)} seconds"
         self._path = jvm.path(*folder.hadoop_parts)
         jvm.logs.invalidateCache(jvm.session, self._path)
         self._log = jvm.logs.forTable(jvm.session, self._path)
-        self._snapshot = self._log.update(False, jvm.none, jvm.none)
+        self._update()
+
+    def _update(self) -> None:
+        self._snapshot = self._log.update(False, self._jvm.none, self._jvm.none)
         self.version = int(self._snapshot.version())
         self._read_metadata()
         self._make_durable()  # its writer may have been killed before it could
@@ -68,9 +76,7 @@ class DeltaTable:
     def _read_metadata(self) -> None:
         metadata = self._snapshot.metadata()
         self._metadata = json.loads(metadata.json())["metaData"] if self.exists else {}
-        self._properties: dict[str, str] = self._metadata.get("configuration", {})
-        self.owner = self._properties.get(_OWNER)
-        self.shape = load_record(Shape, self._properties[_SHAPE]) if _SHAPE in self._properties else None
+        self.properties: dict[str, str] = self._metadata.get("configuration", {})
         self.history_seconds: float = self._jvm.logs.tombstoneRetentionMillis(metadata) / 1000
 
     def _make_durable(self) -> None:
@@ -84,56 +90,83 @@ class DeltaTable:
         return self.version >= 0
 
     def is_current(self) -> bool:
+        return self.is_intact() and not self._folder.stamp(self.version + 1)
+
+    def is_intact(self) -> bool:
         """A local disk keeps nobody from replacing our commit, or from deleting the log while we add to it."""
-        is_intact = self._newest_stamps() == self._stamps and bool(self._stamps[-1]) == self.exists
-        return is_intact and not self._folder.stamp(self.version + 1)
+        return self._newest_stamps() == self._stamps and bool(self._stamps[-1]) == self.exists
 
     def _newest_stamps(self) -> list[tuple[int, int] | None]:
         return [self._folder.stamp(version) for version in (self.version - 1, self.version)]
 
-    def stored_progress(self) -> str | None:
+    @cached_property
+    def domains(self) -> dict[str, str]:
+        """Ours."""
         domains = self._jvm.to_java(self._snapshot.domainMetadata()) if self.exists else ()
-        return next((str(domain.configuration()) for domain in domains if domain.domain() == DOMAIN), None)
+        return {name: str(each.configuration()) for each in domains if is_our_domain(name := each.domain())}
 
     @cached_property
     def files(self) -> list[DataFile]:
         added = self._snapshot.allFiles().collectAsList() if self.exists else ()
         return [DataFile(action.json()) for action in added]
 
-    def commit(self, shape: Shape, files: Collection[DataFile], app: str, cut: int, progress: str, note: str) -> None:
-        jvm = self._jvm
-        actions = [*self._difference(files, changes_data=True), {"txn": {"appId": app, "version": cut}}]
-        self._commit(shape, actions, progress, jvm.update(jvm.update_mode, app, cut, jvm.some(note)), files)
+    def catch_up(self) -> None:
+        """With the commits of other shards' pipelines. Reading those spares the Spark jobs of opening it anew."""
+        files, domains, first = {file.path: file for file in self.files}, self.domains, self.version + 1
+        self._update()
+        for actions in map(self._folder.actions, range(first, self.version + 1)):
+            for removed in (action["remove"] for action in actions if "remove" in action):
+                files.pop(unquote(removed["path"]), None)
+            files |= {file.path: file for each in actions if "add" in each for file in [DataFile(json.dumps(each))]}
+            for mark in (action["domainMetadata"] for action in actions if "domainMetadata" in action):
+                domains[mark["domain"]] = "" if mark["removed"] else mark["configuration"]
+        self.files = list(files.values())
+        self.domains = {name: text for name, text in domains.items() if text and is_our_domain(name)}
 
-    def commit_compaction(self, files: Collection[DataFile], progress: str) -> None:
-        assert self.shape is not None
-        jvm = self._jvm
-        operation = jvm.optimize(jvm.to_seq([]), jvm.to_seq([]), True, jvm.none, False)
-        self._commit(self.shape, self._difference(files, changes_data=False), progress, operation, files)
-
-    def _commit(
-        self, shape: Shape, actions: list[Any], progress: str, operation: Any, files: Collection[DataFile]
+    def commit(
+        self,
+        schema: LakeSchema,
+        properties: dict[str, str],
+        files: Collection[DataFile],
+        domains: Mapping[str, str],
+        change: Change | None,
     ) -> None:
-        """Makes the next version or fails: the session allows no second attempt on top of someone else's commit."""
-        mark = {"domainMetadata": {"domain": DOMAIN, "configuration": progress, "removed": False}}
-        txn, changes_metadata = self._transaction(shape), bool(self._new_properties(shape))
+        """Makes the next version or fails: the session allows no second attempt on top of someone else's commit.
+
+        Without `change`, the files hold the rows that the table had.
+        """
+        jvm, changes_metadata = self._jvm, properties != self.properties
+        actions = self._difference(files, changes_data=change is not None) + [
+            {"domainMetadata": {"domain": name, "configuration": domains.get(name, ""), "removed": name not in domains}}
+            for name in {*domains, *self.domains}
+            if domains.get(name) != self.domains.get(name)
+        ]
+        if change:
+            actions += [{"txn": {"appId": app, "version": change.cut}} for app in change.apps]
+            actions += [file.as_change_data() for file in change.feed]
+            operation = jvm.update(jvm.update_mode, change.apps[0], change.cut, jvm.some(change.note))
+        else:
+            operation = jvm.optimize(jvm.to_seq([]), jvm.to_seq([]), True, jvm.none, False)
+        txn = self._log.startTransaction(jvm.none, jvm.some(self._snapshot))
+        if changes_metadata:
+            txn.updateMetadata(jvm.action(json.dumps({"metaData": self._new_metadata(schema, properties)})), False)
         if not self.is_current():
             raise OutsideCommitError
-        version = txn.commit(
-            self._jvm.to_seq([self._jvm.action(json.dumps(each)) for each in (*actions, mark)]), operation
-        )
+        version = txn.commit(jvm.to_seq([jvm.action(json.dumps(each)) for each in actions]), operation)
         self._snapshot = self._log.unsafeVolatileSnapshot()
         if not version == self._snapshot.version() == self.version + 1:
             raise OutsideCommitError
-        self.version, self.files = version, list(files)
+        self.version, self.files, self.domains = version, list(files), dict(domains)
         self._make_durable()
         if changes_metadata:
             self._read_metadata()
 
-    def vacuum(self) -> None:
+    def vacuum(self, *, erases: bool) -> None:
         """Deletes the files and commits that only versions older than the table's history need."""
         jvm = self._jvm
         jvm.table_at(jvm.session, self._path.toString()).vacuum()
+        if erases:  # commits hold statistics of deleted rows, and stay until a checkpoint follows them
+            self._log.checkpoint(self._snapshot, jvm.none)
         # Delta's own clean-up goes by whole days.
         self._log.cleanUpExpiredLogs(self._snapshot, jvm.none, jvm.none, jvm.by_minute)
 
@@ -142,32 +175,17 @@ class DeltaTable:
         removed = [file.as_removed(changes_data, now) for file in before - set(files)]
         return [*removed, *(file.as_added(changes_data) for file in files if file not in before)]
 
-    def _new_properties(self, shape: Shape) -> dict[str, str]:
-        new: dict[str, str] = {}
-        if shape != self.shape or self.owner != self._new_owner:
-            new |= _PROPERTIES | {_OWNER: self._new_owner, _SHAPE: dump_record(shape).decode()}
-            if any(column.type.kind is Kind.TIMESTAMP_NTZ for column in shape.columns):
-                # Delta switches this on by itself only for a new table.
-                new["delta.feature.timestampNtz"] = "supported"
-        # A retention that a user has set on the table stands.
-        ours = self._properties.get(_HISTORY)
-        if ours != self._history and all(self._properties.get(name) == ours for name in _RETENTIONS):
-            new |= dict.fromkeys((_HISTORY, *_RETENTIONS), self._history)
-        return new
-
-    def _transaction(self, shape: Shape) -> Any:
-        txn = self._log.startTransaction(self._jvm.none, self._jvm.some(self._snapshot))
-        if properties := self._new_properties(shape):
-            new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
-            new["configuration"] = {"delta.checkpointInterval": str(random.choice(_CHECKPOINT_INTERVALS))}
-            metadata: dict[str, Any] = self._metadata or new
-            metadata = metadata | {
-                "schemaString": json.dumps(delta_schema(shape)),
-                "partitionColumns": partition_columns(shape),
-                "configuration": metadata["configuration"] | properties,
-            }
-            txn.updateMetadata(self._jvm.action(json.dumps({"metaData": metadata})), False)
-        return txn
+    def _new_metadata(self, schema: LakeSchema, properties: dict[str, str]) -> dict[str, Any]:
+        new = {"id": str(uuid.uuid4()), "format": {"provider": "parquet"}, "createdTime": int(time.time() * 1000)}
+        text, features = json.dumps(schema.in_delta), {"delta.feature.domainMetadata": "supported"}
+        if '"timestamp_ntz"' in text:  # Delta switches this on by itself only for a new table
+            features["delta.feature.timestampNtz"] = "supported"
+        interval = {"delta.checkpointInterval": str(random.choice(_CHECKPOINT_INTERVALS))}
+        return (self._metadata or new) | {
+            "schemaString": text,
+            "partitionColumns": schema.partition_columns,
+            "configuration": interval | properties | features,
+        }
 
 
 class OutsideCommitError(Exception):

@@ -6,44 +6,71 @@ import numpy as np
 from pyroaring import BitMap64
 
 from schemas.arrow_rows import Rows
-from schemas.columns import Column, Shape
+from schemas.columns import Column
 from schemas.decoding import Mask
 from schemas.kernel import Ints
 from spark_apply.data_files import ARROW_BYTES_PER_FILE, ROWS_PER_FILE, DataFile
 from spark_apply.deletion_vectors import read_vector, write_vectors
+from spark_apply.lake_schema import Form
 from spark_apply.parquet_files import read_file, write_files
 from spark_apply.rows import conform, fixed_bytes
+from spark_apply.stored_rows import to_stored
 from spark_apply.table_folder import TableFolder
 
 _MOST_READ_ROWS = ROWS_PER_FILE // 4
 
 
 class Draft:
-    def __init__(self, folder: TableFolder, shape: Shape, largest_row: int = 0) -> None:
-        self.shape = shape
+    """Of one shard. Its rows have all columns of its shape, the added ones too."""
+
+    def __init__(self, folder: TableFolder, form: Form, largest_row: int = 0) -> None:
+        self.form = form
+        self.shape = form.shape
+        self.largest_row = largest_row
         self.files: list[DataFile] = []
         self._folder = folder
-        self._largest_row = largest_row
         self._deleted: dict[DataFile, BitMap64] = {}
         self._written: set[DataFile] = set()
 
     def add(self, batches: Iterable[tuple[int | None, Rows]]) -> None:
         """Each batch comes with its part."""
-        by_folder = ((part if self.shape.partitioned else None, rows) for part, rows in batches)
-        written = list(write_files(self._folder, by_folder))
+        stored = ((part if self.shape.partitioned else None, to_stored(rows, self.form)) for part, rows in batches)
+        written = list(write_files(self._folder, self.form, stored))
         self.files += written
         self._written.update(written)
 
-    def add_rewritten(self, files: Iterable[DataFile], stored: Shape) -> None:
-        """The rows that are left in files of the shape `stored`."""
+    def add_by_part(self, batches: Iterable[tuple[Ints, Rows]]) -> None:
+        """Each batch comes with the part of each row."""
+        self.add(
+            (oid, rows.filter(parts == oid) if len(oids) > 1 else rows)
+            for parts, rows in batches
+            for oids in [np.unique(parts).tolist()]
+            for oid in oids
+        )
 
-        def batches() -> Iterator[tuple[int | None, Rows]]:
-            for file in files:
-                positions = np.arange(file.rows + file.deleted_rows)
-                for rows in self._rows_at(file, stored, stored.columns, positions[self.has(file, positions)]):
-                    yield file.part, conform(rows, stored.columns, self.shape.columns)
+    def take_over(self, files: Iterable[DataFile], form: Form) -> None:
+        """Files of that form."""
+        if form == self.form or self.form.reads(form):
+            self.files += files
+        else:
+            self.add_rewritten(files, form)
 
-        self.add(batches())
+    def add_rewritten(self, files: Iterable[DataFile], form: Form) -> None:
+        reader, columns = self.of_form(form), form.shape.all_columns
+        self.add(
+            (file.part, conform(rows, columns, self.shape.all_columns))
+            for file in sorted(files, key=lambda file: str(file.partition))
+            for rows in reader.rows_at(file, columns, reader.positions(file))
+        )
+
+    def of_form(self, form: Form) -> Draft:
+        """An empty one, with which to read files of that form."""
+        return Draft(self._folder, form, self.largest_row)
+
+    def positions(self, file: DataFile) -> Ints:
+        """Of the rows that have not been deleted."""
+        positions = np.arange(file.rows + file.deleted_rows)
+        return positions[self.has(file, positions)]
 
     def remove(self, file: DataFile, positions: Ints) -> None:
         deleted = self._deleted_from(file)
@@ -59,11 +86,14 @@ class Draft:
 
     def scan(self, file: DataFile, columns: tuple[Column, ...]) -> Iterator[tuple[int, Rows]]:
         """Deleted rows too. Each batch comes with its first row's position."""
-        at_once = _MOST_READ_ROWS if columns == self.shape.key_columns else self._at_once(file)  # keys are short
-        return read_file(self._folder, file.path, self.shape, columns, at_once)
+        is_short = set(columns) <= {*self.shape.key_columns, *self.shape.added}
+        return read_file(self._folder, file, self.form, columns, _MOST_READ_ROWS if is_short else self._at_once(file))
 
     def rows_at(self, file: DataFile, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
-        return self._rows_at(file, self.shape, columns, positions)
+        for start, rows in read_file(self._folder, file, self.form, columns, self._at_once(file), positions):
+            first, end = positions.searchsorted([start, start + len(rows)])
+            if first < end:
+                yield rows if end - first == len(rows) else rows.take(positions[first:end] - start)
 
     def finish(self) -> list[DataFile]:
         """Returns once all that is new is on the disk."""
@@ -75,15 +105,9 @@ class Draft:
         vector_of = dict(zip(thinned, vectors, strict=True))
         return [file.with_vector(vector_of[file]) if file in vector_of else file for file in self.files]
 
-    def _rows_at(self, file: DataFile, stored: Shape, columns: tuple[Column, ...], positions: Ints) -> Iterator[Rows]:
-        for start, rows in read_file(self._folder, file.path, stored, columns, self._at_once(file), positions):
-            first, end = positions.searchsorted([start, start + len(rows)])
-            if first < end:
-                yield rows if end - first == len(rows) else rows.take(positions[first:end] - start)
-
     def _at_once(self, file: DataFile) -> int:
         """One of our own files fits in memory. Another program's may be full of the largest rows."""
-        row_bytes = fixed_bytes(self.shape) + (0 if file.arrow_bytes else self._largest_row)
+        row_bytes = fixed_bytes(self.shape) + (0 if file.arrow_bytes else self.largest_row)
         return min(_MOST_READ_ROWS, ARROW_BYTES_PER_FILE // row_bytes + 1)
 
     def _deleted_from(self, file: DataFile) -> BitMap64:

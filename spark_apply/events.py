@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from schemas.arrow_rows import Rows, stored_schema
-from schemas.columns import Shape
+from schemas.columns import Column, Shape
 from schemas.decoding import DamagedRecordError, Mask, Records
-from schemas.events import OPERATIONS, UNCHANGED_SCHEMA, Layout, read_avro
+from schemas.events import UNCHANGED_SCHEMA, Layout, read_avro
 from schemas.kernel import Ints
+from spark_apply.added_columns import TRUNCATE, Facts, facts_of
 from spark_apply.ordering import FACTS, Span, bodies
 from spark_apply.rows import concat, conform
-
-INSERT, UPDATE, TRUNCATE = map(OPERATIONS.index, ("insert", "update", "truncate"))
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,24 @@ class Events:
     parts: Ints
     operations: Ints
     lsns: Ints
+    ordinals: Ints
+    xids: Ints
+    times: Ints
     old: Rows  # the identities that deletes and changes of key name
     old_events: Ints
     new: Rows
     new_events: Ints
     unchanged: dict[int, Mask]  # by column id, the events that leave its value out
 
+    def facts(self, chosen: Ints, operations: Ints | None = None) -> Facts:
+        numbers = (each[chosen] for each in (self.lsns, self.ordinals, self.xids, self.times))
+        return facts_of(self.operations[chosen] if operations is None else operations, *numbers)
 
-def decode(chunk: pa.Table, span: Span, layouts: Mapping[str, Layout]) -> Events | None:
-    """None if no event counts."""
-    shape, live, layout_of = span.table.shape, _is_live(chunk, span), chunk["layout"].to_numpy()
+
+def decode(chunk: pa.Table, span: Span, layouts: Mapping[str, Layout], columns: tuple[Column, ...]) -> Events | None:
+    """None if no event counts. New rows get these columns."""
+    shape, layout_of = span.table.shape, chunk["layout"].to_numpy()
+    live = counts(chunk, span) & (chunk["op"].to_numpy() < TRUNCATE)
     values = chunk["value"].combine_chunks()
     unchanged = defaultdict[int, Mask](lambda: np.zeros(len(chunk), np.bool_))
     sides = []
@@ -50,31 +57,32 @@ def decode(chunk: pa.Table, span: Span, layouts: Mapping[str, Layout]) -> Events
             unchanged[column_id][chosen[events]] = True
         if (records.cursors != ends[chosen]).any():
             raise DamagedRecordError
-        old, new = conform(old, written.identity, shape.identity), conform(new, written.columns, shape.columns)
+        old, new = conform(old, written.identity, shape.identity), conform(new, written.columns, columns)
         sides.append((old, chosen[has_old], new, chosen[has_new]))
     if not sides:
         return None
     olds, old_events, news, new_events = zip(*sides, strict=True)
-    parts, operations, lsns = (chunk[name].to_numpy() for name in ("part", "op", "lsn"))
+    parts, operations, lsns, ordinals, xids, times = (chunk[name].to_numpy() for name in FACTS[1:])
     old_side, new_side = (concat(olds), np.concatenate(old_events)), (concat(news), np.concatenate(new_events))
-    return Events(parts, operations, lsns, *old_side, *new_side, dict(unchanged))
+    return Events(parts, operations, lsns, ordinals, xids, times, *old_side, *new_side, dict(unchanged))
 
 
-def _is_live(chunk: pa.Table, span: Span) -> Mask:
+def counts(chunk: pa.Table, span: Span) -> Mask:
     """Events before a part's floor are in its copy or were truncated, and a part that is gone needs none."""
     parts, lsns, ordinals = (chunk[name].to_numpy() for name in ("part", "lsn", "ordinal"))
     oids, places = np.unique(parts, return_inverse=True)
 
     def floor_of(oid: int) -> tuple[int, int]:
         part = span.table.parts.get(oid)
+        if oid in span.unbroken:
+            return 0, 0
         if part is None:
             return span.end.lsn, 0
         return part.floor if part.floor and part.since > span.start.cut else (0, 0)
 
     first_lsns, first_ordinals = np.array(list(map(floor_of, oids.tolist())))[places].T
-    is_late = (lsns > first_lsns) | (lsns == first_lsns) & (ordinals >= first_ordinals)
-    live: Mask = is_late & (chunk["op"].to_numpy() != TRUNCATE)
-    return live
+    is_late: Mask = (lsns > first_lsns) | (lsns == first_lsns) & (ordinals >= first_ordinals)
+    return is_late
 
 
 def _left_out(records: Records, written: Shape) -> dict[int, list[int]]:

@@ -1,6 +1,7 @@
 """A data file's statistics, by which readers skip it. They say what Delta's own writer would."""
 
 import json
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -23,8 +24,8 @@ def dump_statistics(value: object) -> str:
     return f"{value:f}" if isinstance(value, Decimal) else json.dumps(value)
 
 
-def statistics_of(rows: pa.Table) -> dict[str, Any]:
-    indexed = {name: rows[name] for name in rows.column_names[:_INDEXED_COLUMNS]}
+def statistics_of(rows: pa.Table, also: Iterable[str] = ()) -> dict[str, Any]:
+    indexed = {name: rows[name] for name in (*rows.column_names[:_INDEXED_COLUMNS], *also)}
     bounds = {name: pair for name, values in indexed.items() if (pair := _bounds(values))}
     return {
         "numRecords": len(rows),

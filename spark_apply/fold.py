@@ -14,7 +14,9 @@ from schemas.columns import Shape
 from schemas.decoding import Mask
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
-from spark_apply.events import INSERT, UPDATE, Events
+from schemas.policy import Mode
+from spark_apply.added_columns import INSERT, UPDATE, mode_of
+from spark_apply.events import Events
 from spark_apply.identity import identities
 from spark_apply.rows import concat, conform
 
@@ -30,6 +32,8 @@ class Wanted:
     parts: Ints
     identities: pa.Array
     counts: Ints | None  # how many rows of each; None for all
+    events: Ints  # of the changes
+    are_set: Mask  # those that a row among the adds has too
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Folded:
     adds: Ints  # places in `Events.new`
     wanted: Wanted | None = None
     previous: Ints | None = None  # of each change, the one before it under the same key, or NONE
+    ended_by: Ints | None = None  # of each new row, the event that replaces it, or NONE
 
 
 def fold(events: Events, shape: Shape, overlaps_until: Lsn) -> Folded:
@@ -46,7 +51,7 @@ def fold(events: Events, shape: Shape, overlaps_until: Lsn) -> Folded:
     if (events.operations[event_of] == INSERT).all() and not overlaps.any():
         return Folded(np.arange(len(events.new)))
 
-    rows, parts = concat([events.old, conform(events.new, shape.columns, shape.identity)]), events.parts[event_of]
+    rows, parts = concat([events.old, conform(events.new, shape.all_columns, shape.identity)]), events.parts[event_of]
     keys = identities(rows, parts, shape)
     group = keys.dictionary_encode().indices.to_numpy().astype(np.int64)
     sets = np.arange(len(rows)) >= removals
@@ -54,10 +59,17 @@ def fold(events: Events, shape: Shape, overlaps_until: Lsn) -> Folded:
     is_first = np.diff(group[order], prepend=NONE) != 0
     firsts, lasts = order[is_first], order[np.roll(is_first, -1)]
 
-    counts = previous = None
+    counts = previous = ended_by = None
     if shape.key:
         adds, previous = lasts[sets[lasts]], np.empty_like(order)
         previous[order] = np.where(is_first, NONE, np.roll(order, 1))
+        if (mode := mode_of(shape)) is not Mode.MIRROR:
+            ended_by = np.empty_like(order)
+            ended_by[order] = np.where(np.roll(is_first, -1), NONE, np.roll(event_of[order], -1))
+            # A row that its own transaction replaced was never committed.
+            adds = order[(sets & ((ended_by == NONE) | (events.lsns[ended_by] != events.lsns[event_of])))[order]]
+            adds = adds if mode is Mode.HISTORY else adds[np.diff(group[adds], append=NONE) != 0]
+            ended_by = ended_by[removals:]
         # A key that starts with an insert, or with a row moving in, is not in the lake.
         stays = (events.operations[event_of] == UPDATE) & ~np.isin(event_of, events.old_events)
         takes = firsts[(~sets | stays | overlaps)[firsts]]
@@ -65,8 +77,12 @@ def fold(events: Events, shape: Shape, overlaps_until: Lsn) -> Folded:
         net = np.bincount(group, np.where(sets, 1, -1)).astype(np.int64)
         adds = removals + np.flatnonzero(first_few(group[sets], net))
         takes, counts = firsts[net < 0], -net[net < 0]
-    wanted = Wanted(takes, rows.take(takes), parts[takes], keys.take(takes), counts) if len(takes) else None
-    return Folded(np.sort(adds) - removals, wanted, previous)
+    is_set = np.zeros(len(firsts), np.bool_)
+    is_set[group[adds]] = True
+    wanted = Wanted(
+        takes, rows.take(takes), parts[takes], keys.take(takes), counts, event_of[takes], is_set[group[takes]]
+    )
+    return Folded(np.sort(adds) - removals, wanted if len(takes) else None, previous, ended_by)
 
 
 def first_few(groups: Ints, counts: Ints) -> Mask:

@@ -1,8 +1,12 @@
 """Gives each row bytes that are equal just where two rows have the same identity in the source."""
 
+from dataclasses import replace
+from hashlib import blake2b
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from schemas.arrow_rows import Rows
 from schemas.columns import Shape
@@ -21,6 +25,12 @@ def identities(rows: Rows, parts: Ints, shape: Shape) -> pa.Array:
     if shape.partitioned or not fields:
         fields.append(pa.array(parts * shape.partitioned))
     return _joined(fields)
+
+
+def row_digests(rows: Rows, parts: Ints, shape: Shape) -> NDArray[np.bytes_]:
+    """Of whole rows, which have the source's columns."""
+    whole = identities(rows, parts, replace(shape, key=())).to_pylist()
+    return np.frombuffer(b"".join([blake2b(row, digest_size=16).digest() for row in whole]), "S16")
 
 
 def _joined(fields: list[pa.Array]) -> pa.Array:

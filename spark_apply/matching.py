@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from schemas.columns import Kind, Shape
+from schemas.columns import INTEGERS, Column, Kind
 from schemas.kernel import Ints
 from spark_apply.data_files import DataFile, count_rows
 from spark_apply.draft import Draft
 from spark_apply.fold import Wanted, first_few
 from spark_apply.identity import identities
-from spark_apply.lake_schema import field_names
+from spark_apply.lake_schema import Form
 
 _ORDERED_KINDS = (Kind.SHORT, Kind.INTEGER, Kind.LONG, Kind.STRING)  # their statistics compare as Arrow does
 _MOST_COLUMNS_TRIED = 8
@@ -29,7 +29,8 @@ class Match:
     wanted: Ints  # for each, its place in `Wanted`
 
 
-def find(draft: Draft, wanted: Wanted) -> list[Match]:
+def find(draft: Draft, wanted: Wanted, if_null: Column | None = None) -> list[Match]:
+    """With `if_null`, only among the rows that have no value in that column."""
     shape = draft.shape
     # Arrow's sets take no lists, and tell one NaN from another.
     plain = [
@@ -38,11 +39,12 @@ def find(draft: Draft, wanted: Wanted) -> list[Match]:
         if not column.type.array and column.type.kind not in (Kind.FLOAT, Kind.DOUBLE)
     ][:_MOST_COLUMNS_TRIED]
     telling = max(plain, key=lambda place: len(pc.unique(wanted.rows.column(place))), default=None)
-    files = _candidates(draft.files, shape, wanted, plain)
+    files = _candidates(draft.files, draft.form, wanted, plain)
+    files = [file for file in files if not if_null or file.may_have_null(if_null.name)]
     # A pool of its own, so that a small table never queues behind a large one.
     threads = min(os.process_cpu_count() or 1, count_rows(files) // _ROWS_PER_THREAD + 1)
     with ThreadPoolExecutor(threads, "scan") as pool:
-        matches = list(pool.map(partial(_scan, draft, wanted, telling), files))
+        matches = list(pool.map(partial(_scan, draft, wanted, telling, if_null), files))
     if wanted.counts is not None and matches:
         chosen = first_few(np.concatenate([match.wanted for match in matches]), wanted.counts)
         masks = np.split(chosen, np.cumsum([len(match.wanted) for match in matches[:-1]], dtype=np.int64))
@@ -50,13 +52,15 @@ def find(draft: Draft, wanted: Wanted) -> list[Match]:
     return [match for match in matches if len(match.positions)]
 
 
-def _candidates(files: list[DataFile], shape: Shape, wanted: Wanted, places: list[int]) -> list[DataFile]:
-    parts, names = set(np.unique(wanted.parts).tolist()), dict(zip(shape.columns, field_names(shape), strict=True))
+def _candidates(files: list[DataFile], form: Form, wanted: Wanted, places: list[int]) -> list[DataFile]:
+    parts = set(np.unique(wanted.parts).tolist())
     files = [file for file in files if file.part is None or file.part in parts]
     for place in places:
-        column, values = shape.identity[place], wanted.rows.column(place)
-        if column.type.kind in _ORDERED_KINDS and not values.null_count:
-            files = [file for file in files if _may_hold(file.bounds(names[column]), values)]
+        column, values = form.shape.identity[place], wanted.rows.column(place)
+        field = form.field_of[column.id]
+        is_comparable = field.type == column.type or {field.type.kind, column.type.kind} <= INTEGERS.keys()
+        if column.type.kind in _ORDERED_KINDS and is_comparable and not values.null_count:
+            files = [file for file in files if _may_hold(file.bounds(field.name), values)]
     return files
 
 
@@ -67,14 +71,18 @@ def _may_hold(bounds: tuple[object, object], values: pa.Array) -> bool:
     return bool(pc.any(pc.and_(pc.greater_equal(values, lowest), pc.less_equal(values, highest))).as_py())
 
 
-def _scan(draft: Draft, wanted: Wanted, telling: int | None, file: DataFile) -> Match:
+def _scan(draft: Draft, wanted: Wanted, telling: int | None, if_null: Column | None, file: DataFile) -> Match:
     """One column rules out most rows cheaply, and whole identities decide about the rest."""
     found = [np.empty((2, 0), np.int64)]
-    for start, rows in draft.scan(file, draft.shape.identity):
+    identity = draft.shape.identity
+    for start, rows in draft.scan(file, (*identity, if_null) if if_null else identity):
         places = np.arange(len(rows))
         if telling is not None:
             places = pc.indices_nonzero(pc.is_in(rows.column(telling), wanted.rows.column(telling))).to_numpy()
             rows = rows.take(places)
+        if if_null:
+            is_null = np.array(rows.column(len(identity)).is_null())
+            places, rows = places[is_null], rows.remove_column(len(identity)).filter(is_null)
         if len(rows):
             which = pc.index_in(identities(rows, np.full(len(rows), file.part or 0), draft.shape), wanted.identities)
             found.append(np.array([start + places[np.array(which.is_valid())], which.drop_null()], np.int64))

@@ -25,7 +25,6 @@ FACTS = ("epoch", "part", "op", "lsn", "ordinal", "xid", "commit_time")  # the n
 _CHUNK_BYTES = 128 << 20
 _HEADER_BYTES = np.array([HEADER_BYTES.get(first, 0) for first in range(256)])
 _ORDER = ("lsn", "ordinal")
-_KEPT = ("part", "op", *_ORDER)
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Span:
     start: Position
     end: Position
     overlaps_until: Lsn = 0  # earlier events may already show in a copy that was resumed
+    unbroken: frozenset[int] = frozenset()  # the parts whose events all count, also those before a new copy
 
     @property
     def count(self) -> int:
@@ -55,7 +55,7 @@ def bodies(values: pa.Array) -> tuple[Records, Ints]:
 
 
 def chunks(reader: KafkaReader, pipeline: Pipeline, span: Span) -> Iterator[pa.Table]:
-    """Each has `value`, `layout` as a place among the span's headers, `part`, `op`, `lsn` and `ordinal`."""
+    """Each has `value`, `layout` as a place among the span's headers, and the facts but for the epoch."""
     ranges = enumerate(starmap(range, zip_longest(span.start.offsets, span.end.offsets, fillvalue=0)))
     partitions = [_Partition(reader, pipeline, span, number, offsets) for number, offsets in ranges if offsets]
     count = 0
@@ -124,7 +124,7 @@ class _Partition:
         if layouts.null_count:
             values, layouts = values.filter(layouts.is_valid()), layouts.drop_null()
         facts = dict(zip(FACTS, bodies(values)[0].longs(len(FACTS)), strict=True))
-        events = pa.table({"value": values, "layout": layouts} | {name: facts[name] for name in _KEPT})
+        events = pa.table({"value": values, "layout": layouts} | {name: facts[name] for name in FACTS[1:]})
         # What a producer sent after its last cut, its successor sent again.
         epochs = self._pipeline.epochs
         counts = facts["epoch"] == epochs[-1].number

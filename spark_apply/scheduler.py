@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -16,7 +17,7 @@ from schemas.logs import pipeline_name
 from schemas.names import control_topic
 from schemas.settings import Settings
 from spark_apply.reading import KafkaReader
-from spark_apply.worker import Step, TableWorker
+from spark_apply.worker import TableWorker
 
 # A table that takes longer falls behind the batch, and the others go on.
 _BATCH_SECONDS = 2
@@ -40,7 +41,8 @@ class Scheduler:
             slow: ThreadPoolExecutor(settings.apply_threads, "table", self._enter_pool, (slow,))
             for slow in (False, True)
         }
-        self._state, self._goal = ControlState(), ControlState()
+        self._state = ControlState()
+        self._goal: tuple[ControlState, dict[str, list[Table]]] = ControlState(), {}  # and its tables, by path
         self._turn = threading.Lock()
         # By path, not by table: when one table takes over another's path, their writes must not overlap.
         self._workers: dict[str, TableWorker] = {}
@@ -67,28 +69,28 @@ class Scheduler:
                     raise MissedRecordsError("it does not match its checksum")
                 self._send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
                 return
-            if control.pipeline != self._goal.pipeline:  # any change to a topic brings a new epoch
+            if control.pipeline != self._goal[0].pipeline:  # any change to a topic brings a new epoch
                 self._reader.forget_topics()
-            self._was_whole, self._goal = True, control.pinned()
-            paths = {table.path for table in control.tables.values()}
+            pinned = control.pinned()
+            self._was_whole, self._goal = True, (pinned, self._by_path(pinned))
+            paths = self._goal[1].keys() | self._by_path(control).keys()
             self._running = {path: task for path, task in self._running.items() if not task.done()}
             self._workers = {
                 path: each for path, each in self._workers.items() if path in paths or path in self._running
             }
             for path in paths - self._workers.keys():
-                below_root = "/".join(filter(None, (self._connector.lake_folder, path)))
-                self._workers[path] = TableWorker(self._spark, self._reader, self._settings, below_root)
+                self._workers[path] = TableWorker(self._spark, self._reader, self._settings, path)
             deadline = time.monotonic() + _BATCH_SECONDS
             # A table that has just been opened may turn out to have changes waiting.
             for _ in range(2):
-                tasks = [task for table in self._goal.tables.values() if (task := self._start(self._goal, table))]
+                tasks = [task for path in self._goal[1] if (task := self._start(path))]
                 if not tasks:
                     break
                 wait(tasks, deadline - time.monotonic())
 
-            for oid in control.acks.keys() - control.tables.keys():
-                self._send(f"ack/{oid}", None)
-            behind = frozenset(oid for oid, table in control.tables.items() if not self._is_at_cut(control, table))
+            for table_id in control.acks.keys() - control.tables.keys():
+                self._send(f"ack/{table_id}", None)
+            behind = frozenset(key for key, table in control.tables.items() if not self._is_at_cut(control, table))
             self._send("batch", Batch(control.cut.number, control.cut.lsn, behind))
 
     def close(self) -> None:
@@ -97,36 +99,49 @@ class Scheduler:
         self._reader.forget_topics()
         self._acks.purge()  # its successor sends them again
 
-    def _start(self, control: ControlState, table: Table) -> Future[None] | None:
+    def _path_of(self, table: Table) -> str:
+        """Shards of pipelines with different folders must meet."""
+        folder = None if table.policy.shard else self._connector.lake_folder
+        return f"{folder}/{table.path}" if folder else table.path
+
+    def _by_path(self, control: ControlState) -> dict[str, list[Table]]:
+        found = defaultdict(list)
+        for table in control.tables.values():
+            found[self._path_of(table)].append(table)
+        return dict(found)
+
+    def _start(self, path: str) -> Future[None] | None:
         """Gives the task if the batch should wait for it."""
-        worker = self._workers[table.path]
-        if table.path in self._running and not self._running[table.path].done():
+        worker, control, tables = self._workers[path], self._goal[0], self._goal[1][path]
+        if path in self._running and not self._running[path].done():
             return None
-        if worker.speaks_of(table):
-            worker.notice_outside_changes(is_pinned=table.oid in control.pins)
-            # This also replaces a late ack from the worker of a path that the table has left.
-            self._send(f"ack/{table.oid}", worker.ack)
-        step = worker.next_step(control, table)
-        if step is None:
+        worker.notice_outside_changes(is_pinned=any(table.id in control.pins for table in tables))
+        # This also replaces a late ack from the worker of a path that a table has left.
+        self._send_acks(worker, tables)
+        if not (plan := worker.plan(control, tables)):
             return None
-        is_slow = step.is_slow or worker.ack.problem is not None
-        task = self._running[table.path] = self._pools[is_slow].submit(self._run, worker, step, control, table)
+        is_slow = any(step.is_slow or worker.feeds[table.id].ack.problem for table, step in plan)
+        task = self._running[path] = self._pools[is_slow].submit(self._run, path, worker, is_slow)
         return None if is_slow else task
 
-    def _run(self, worker: TableWorker, step: Step, control: ControlState, table: Table) -> None:
+    def _run(self, path: str, worker: TableWorker, is_slow: bool) -> None:
         # With more busy tables than threads, later cuts have come while this one waited for its turn.
-        goal = self._goal
-        newer = goal.tables.get(table.oid)
-        if step is Step.APPLY and newer and newer.path == table.path and worker.next_step(goal, newer) is step:
-            control, table = goal, newer
-        worker.take(step, control, table)
-        self._send(f"ack/{table.oid}", worker.ack)
+        control, by_path = self._goal
+        tables = by_path.get(path, [])
+        if plan := [(table, step) for table, step in worker.plan(control, tables) if is_slow or not step.is_slow]:
+            worker.take(control, tables, plan)
+            self._send_acks(worker, tables)
+
+    def _send_acks(self, worker: TableWorker, tables: list[Table]) -> None:
+        for table in tables:
+            if (feed := worker.feeds[table.id]).speaks_of(table):
+                self._send(f"ack/{table.id}", feed.ack)
 
     def _is_at_cut(self, control: ControlState, table: Table) -> bool:
-        worker = self._workers[table.path]
+        feed = self._workers[self._path_of(table)].feeds.get(table.id)
         # The batch record vouches for the acks before it.
-        is_acked = self._sent.get(f"ack/{table.oid}") == worker.ack
-        return is_acked and worker.has_applied(table, control.positions[table.oid])
+        is_acked = feed is not None and self._sent.get(f"ack/{table.id}") == feed.ack
+        return bool(is_acked and feed and feed.has_applied(table, control.positions[table.id]))
 
     def _send(self, key: str, record: object | None) -> None:
         if key not in self._sent or self._sent[key] != record:

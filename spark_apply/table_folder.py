@@ -4,24 +4,34 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+from filelock import FileLock
 from pyarrow import fs
 
 from schemas.names import S3_SCHEME
 from schemas.settings import Settings
 from spark_apply.s3 import S3
 
-DOMAIN = "walbrook"  # each of our commits stores its progress there
+DOMAIN = "walbrook"  # each of our commits stores its progress there, or below it for a shard
 WORK_FOLDER, _LOG_FOLDER = "_walbrook", "_delta_log"
-_OUR_NAMES = re.compile(r"_delta_log|_partition=\d+|\.?(part-.*\.parquet|deletion_vector_.*\.bin)(\.crc)?")
+_OUR_NAMES = re.compile(r"_delta_log|_change_data|.+=.+|\.?(part-.*\.parquet|deletion_vector_.*\.bin)(\.crc)?")
 _LOG_FILE = re.compile(r"(\d{20})\.(json|checkpoint\..*parquet)")
 
 
 def folder_at(path: str, settings: Settings) -> TableFolder:
     return TableFolder(path, S3.of(settings).files) if path.startswith(S3_SCHEME) else DiskFolder(path)
+
+
+def is_our_domain(name: str) -> bool:
+    return name.partition("/")[0] == DOMAIN
+
+
+def are_table_files(names: Iterable[str]) -> bool:
+    return all(map(_OUR_NAMES.fullmatch, names))
 
 
 def _in_log(version: int, suffix: str = "json") -> str:
@@ -76,15 +86,15 @@ class TableFolder:
     def claim(self) -> None:
         """Makes the work folder, where folders exist."""
 
+    def exclusively(self) -> AbstractContextManager[object]:
+        """Keeps other processes from committing, where the store itself does not refuse the second of two commits."""
+        return nullcontext()
+
     def sync(self, names: Iterable[str]) -> None:
         """Returns once these files, and their names, would outlast a power cut."""
 
     def sync_version(self, version: int) -> None:
         """Likewise."""
-
-    @property
-    def has_only_table_files(self) -> bool:
-        return all(map(_OUR_NAMES.fullmatch, self.names_in()))
 
     def stamp(self, version: int) -> tuple[int, int] | None:
         """Tells one file of that commit from another, or from none. It ends with the file's time in nanoseconds."""
@@ -126,12 +136,12 @@ class TableFolder:
     def _is_foreign_change(self, version: int) -> bool:
         if not self.has(_in_log(version)):
             return True  # it may have been
-        actions = self._actions(version)
-        if any(action.get("domainMetadata", {}).get("domain") == DOMAIN for action in actions):
+        actions = self.actions(version)
+        if any(is_our_domain(action.get("domainMetadata", {}).get("domain", "")) for action in actions):
             return False
         return any(action[kind].get("dataChange") for action in actions for kind in ("add", "remove") if kind in action)
 
-    def _actions(self, version: int) -> list[dict[str, dict[str, object]]]:
+    def actions(self, version: int) -> list[dict[str, dict[str, Any]]]:
         return [json.loads(line) for line in self.read(_in_log(version)).splitlines()]
 
 
@@ -150,7 +160,8 @@ class DiskFolder(TableFolder):
         return "file", None, self.path
 
     def create(self, name: str) -> pa.NativeFile:
-        (self._folder / name).parent.mkdir(exist_ok=True)
+        for folder in reversed(Path(name).parents[:-1]):  # but not the table's own, if someone has deleted that
+            (self._folder / folder).mkdir(exist_ok=True)
         return super().create(name)
 
     def store(self, name: str, content: bytes) -> None:
@@ -164,9 +175,11 @@ class DiskFolder(TableFolder):
         work.mkdir(parents=True, exist_ok=True)
         _sync(missing)
 
+    def exclusively(self) -> AbstractContextManager[object]:
+        return FileLock(self._folder.with_name(f".{self._folder.name}.lock"), poll_interval=0.01)
+
     def sync(self, names: Iterable[str]) -> None:
-        paths = [self._folder / name for name in names]
-        _sync({*paths, *(path.parent for path in paths)})
+        _sync({self._folder / each for name in map(Path, names) for each in (name, *name.parents)})
 
     def sync_version(self, version: int) -> None:
         _sync([*self._files_of(version), self._folder / _LOG_FOLDER])
@@ -187,7 +200,7 @@ class DiskFolder(TableFolder):
 
     def _torn_files(self, version: int) -> list[Path]:
         try:
-            is_torn = not self._actions(version)
+            is_torn = not self.actions(version)
         except ValueError:
             is_torn = True
         return [path for path in self._files_of(version) if is_torn or not path.stat().st_size]

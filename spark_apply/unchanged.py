@@ -15,6 +15,8 @@ from schemas.arrow_rows import Rows, rescued_json
 from schemas.columns import Column, Shape
 from schemas.decoding import Mask
 from schemas.kernel import Ints
+from spark_apply.added_columns import VALID_TO
+from spark_apply.data_files import ARROW_BYTES_PER_FILE
 from spark_apply.draft import Draft
 from spark_apply.events import Events
 from spark_apply.fold import NONE, Folded
@@ -24,33 +26,46 @@ from spark_apply.rows import rescued_of
 
 def rows_to_add(draft: Draft, events: Events, folded: Folded, matches: list[Match]) -> Iterator[tuple[Ints, Rows]]:
     """In batches, each with its rows' parts. Small events may stand for more than fits in memory."""
-    shape, adds, count = draft.shape, folded.adds, len(events.new)
-    parts, rows = events.parts[events.new_events[adds]], events.new if len(adds) == count else events.new.take(adds)
-    columns = tuple(column for column in shape.columns if column.id in events.unchanged)
+    adds, columns = folded.adds, tuple(column for column in draft.shape.columns if column.id in events.unchanged)
     if not columns or folded.previous is None:
-        yield parts, rows
+        yield (
+            events.parts[events.new_events[adds]],
+            events.new if len(adds) == len(events.new) else events.new.take(adds),
+        )
         return
+    before = _versions_before(events, folded)
+    sources = {column: _follow(before, events.unchanged[column.id][events.new_events]) for column in columns}
+    # In a history, one value may stand in any number of versions.
+    is_history = VALID_TO in draft.shape.added
+    at_once = ARROW_BYTES_PER_FILE // max(draft.largest_row, 1) + 1 if is_history else max(len(adds), 1)
+    for start in range(0, len(adds), at_once):
+        yield from _filled(draft, events, adds[start : start + at_once], sources, matches)
 
-    before, origins, from_lake = _versions_before(events, folded), np.full(len(adds), NONE), []
+
+def _filled(
+    draft: Draft, events: Events, adds: Ints, sources_of: dict[Column, Ints], matches: list[Match]
+) -> Iterator[tuple[Ints, Rows]]:
+    shape, count, columns = draft.shape, len(events.new), tuple(sources_of)
+    parts, rows = events.parts[events.new_events[adds]], events.new.take(adds)
+    origins, from_lake = np.full(len(adds), NONE), []
     for column in columns:
-        sources = _follow(before, events.unchanged[column.id][events.new_events])[adds]
+        sources = sources_of[column][adds]
         in_chunk = (sources != adds) & (sources < count)
-        donors = events.new.select([shape.columns.index(column), len(shape.columns)])
+        donors = events.new.select([shape.columns.index(column), len(shape.all_columns)])
         donors = donors.take(pa.array(sources, mask=~in_chunk))
         rows = _overlay(rows, shape, column, donors.column(0), rescued_of(donors), in_chunk)
         from_lake.append(sources > count)
         origins = np.where(from_lake[-1], sources - count - 1, origins)
 
-    row_of, is_left = np.full(len(before), NONE), np.ones(len(adds), np.bool_)
-    row_of[origins[origins != NONE]] = np.flatnonzero(origins != NONE)
+    is_left = np.ones(len(adds), np.bool_)
     for match in matches:
         needed = np.sort(np.unique(match.wanted, return_index=True)[1])
-        needed = needed[row_of[match.wanted[needed]] != NONE]
-        places = row_of[match.wanted[needed]]
-        row_of[match.wanted], is_left[places] = NONE, False
-        for older in draft.rows_at(match.file, columns, match.positions[needed]):
-            chosen, places = places[: len(older)], places[len(older) :]
-            filled = rows.take(chosen)
+        needed = needed[np.isin(match.wanted[needed], origins[is_left])]
+        wanted = match.wanted[needed]
+        for older in draft.rows_at(match.file, columns, match.positions[needed]) if len(needed) else ():
+            places, wanted = pc.index_in(origins, pa.array(wanted[: len(older)])), wanted[len(older) :]
+            chosen, older = np.flatnonzero(places.is_valid()), older.take(places.drop_null())
+            filled, is_left[chosen] = rows.take(chosen), False
             for column, values, mask in zip(columns, older.columns, from_lake, strict=False):
                 filled = _overlay(filled, shape, column, values, rescued_of(older), mask[chosen])
             yield parts[chosen], filled

@@ -1,54 +1,38 @@
-"""Decides what one lake table needs, does it, and says how that went. It is never run twice at once."""
+"""Writes one lake table for the source tables of a pipeline that feed it. It is never run twice at once."""
 
 import logging
 import math
 import threading
 import time
 from collections import defaultdict
-from contextlib import nullcontext
-from dataclasses import replace
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from pyspark.sql import SparkSession
 
-from schemas.control import Ack, Position, Table
+from schemas.control import Staged, Table
 from schemas.control_state import ControlState
-from schemas.problems import Backoff, Code
+from schemas.errors import WalbrookError
 from schemas.settings import Settings
-from spark_apply.apply import apply_table
+from spark_apply.apply import apply_table, staging_form
 from spark_apply.catalog import register
-from spark_apply.compaction import compact, worth_merging
-from spark_apply.diagnosis import cause_of, diagnose
+from spark_apply.compaction import rewritten, with_deleted_rows, worth_merging
+from spark_apply.diagnosis import cause_of
 from spark_apply.errors import BrokenGenerationError
+from spark_apply.feed import LARGE_ROW_BYTES, Feed, Step
 from spark_apply.lake import LakeTable
-from spark_apply.lake_schema import files_stay_valid
 from spark_apply.reading import KafkaReader
-from spark_apply.staging import forget_manifests, is_worth_staging, stage
+from spark_apply.staging import forget_manifests, is_being_staged, stage
 from spark_apply.table_folder import folder_at
 
 log = logging.getLogger(__name__)
 
-# Each takes several times its size in memory, so tables that have one take turns.
-_LARGE_ROW_BYTES = 32 << 20
+type Plan = list[tuple[Table, Step]]
+
 _large_rows = threading.Lock()
-# By lake table. While one moves between pipelines, it has a worker in each.
+# By lake table. One that has shards of several pipelines, or moves between them, has a worker in each.
 _turns = defaultdict[str, threading.Lock](threading.Lock)
 _REGISTER_SECONDS = 60
-
-
-class Step(Enum):
-    OPEN = auto()
-    APPLY = auto()
-    # These can take long, so batches do not wait for them.
-    STAGE = auto()
-    REBUILD = auto()
-    COMPACT = auto()
-    VACUUM = auto()
-    REGISTER = auto()
-
-    @property
-    def is_slow(self) -> bool:
-        return self not in (Step.OPEN, Step.APPLY)
 
 
 class TableWorker:
@@ -64,18 +48,8 @@ class TableWorker:
         self._register_at = 0.0 if settings.register_tables else math.inf
         self._lake: LakeTable | None = None
         self._is_suspect = False  # its files must be checked when it is opened
-        self._subject: tuple[int, int] | None = None  # the table and generation that `ack` speaks of
         self._wants_compaction = False
-        self._backoff = Backoff()
-        self.ack = Ack(self._path)
-
-    def has_applied(self, table: Table, position: Position) -> bool:
-        is_about_it = self.speaks_of(table) and self.ack.generation == table.generation
-        is_sound = is_about_it and self.ack.broken_generation is None
-        return is_sound and not position.held and self.ack.cut == position.cut
-
-    def speaks_of(self, table: Table) -> bool:
-        return self._subject == (table.oid, table.generation)
+        self.feeds = defaultdict[int, Feed](lambda: Feed(self._path))
 
     def notice_outside_changes(self, *, is_pinned: bool) -> None:
         """Nothing vouches for a table that someone else has touched, until it has been opened again."""
@@ -83,123 +57,140 @@ class TableWorker:
             return
         self._looked_at = time.monotonic()
         try:
-            is_touched = self._lake is not None and not self._lake.is_current()
-        except OSError:  # opening it will report that
+            is_touched = self._lake is not None and not (self._lake.is_current() or self._lake.is_only_behind())
+        except OSError, ValueError:  # opening it will report that
             is_touched = True
         if is_touched:
             self._lake, self._is_suspect = None, True
-            self.ack = replace(self.ack, generation=0, cut=0)
+            for feed in self.feeds.values():
+                feed.doubt()
 
-    def next_step(self, control: ControlState, table: Table) -> Step | None:
-        position = control.positions[table.oid]
-        if not self.speaks_of(table):
-            return Step.OPEN
-        if self._backoff.seconds_left or self.ack.broken_generation is not None:
+    def plan(self, control: ControlState, tables: Sequence[Table]) -> Plan:
+        steps = [(table, self.feeds[table.id].next_step(control, table, self._lake)) for table in tables]
+        ready = [table for table, step in steps if step is not Step.OPEN and not self.feeds[table.id].is_resting]
+        flowing = [table for table in ready if self.feeds[table.id].is_flowing(table)]
+        if flowing and self._chore(control, tables):
+            return [(flowing[0], Step.UPKEEP)]
+        return [(table, step) for table, step in steps if step]
+
+    def _chore(self, control: ControlState, tables: Sequence[Table]) -> Callable[[LakeTable], None] | None:
+        lake, is_paused = self._lake, any(table.is_paused for table in tables)
+        if lake is None:
             return None
-        if self._lake is None:
-            return Step.OPEN
-        is_new = self.ack.generation != table.generation
-        if self._wants_compaction and not (is_new or table.is_paused):
-            return Step.COMPACT
+        if (self._wants_compaction or lake.is_purge_due) and not is_paused:
+            return self._compact
         # No commit names a copy's files yet, so they would look like litter.
-        is_in_use = table.live_copies or table.is_paused or (control.cut and control.cut.keeps_history)
-        if self._lake.is_vacuum_due and not (is_new or is_in_use):
-            return Step.VACUUM
-        if self.ack.version is not None and time.monotonic() > self._register_at:
-            return Step.REGISTER
-        awaited = {
-            part.copy for part in table.parts.values() if is_new or part.floor is None or part.since > self.ack.cut
-        }
-        copies = {key: copy for key, copy in table.live_copies.items() if key in awaited}
-        if position.held or table.is_paused:
-            return (
-                Step.STAGE if any(is_worth_staging(c, self.ack.staged.get(key)) for key, c in copies.items()) else None
-            )
-        if self.has_applied(table, position):
-            return None
-        stored = self._lake.delta.shape
-        rewrites = stored is not None and stored != table.shape and not files_stay_valid(stored, table.shape)
-        is_long = is_new or copies or rewrites or position.largest_row > _LARGE_ROW_BYTES
-        return Step.REBUILD if is_long else Step.APPLY
+        is_in_use = (
+            is_paused or any(table.live_copies for table in tables) or (control.cut and control.cut.keeps_history)
+        )
+        if lake.is_vacuum_due and not is_in_use:
+            return lambda lake: lake.vacuum(is_safe=not (tables[0].policy.shard and is_being_staged(lake)))
+        return self._register if time.monotonic() > self._register_at else None
 
-    def take(self, step: Step, control: ControlState, table: Table) -> None:
-        if not self.speaks_of(table):
-            self._backoff.reset()
-        self._subject = (table.oid, table.generation)
+    def take(self, control: ControlState, tables: Sequence[Table], plan: Plan) -> None:
+        """The changes of all shards go into one commit."""
+        for table, _ in plan:
+            self.feeds[table.id].begin(table)
+        unfailed = {table.id: (table, step) for table, step in plan}
         try:
-            largest = (
-                control.positions[table.oid].largest_row,
-                *(c.largest_row for c in table.live_copies.values()),
-            )
-            is_large = step.is_slow and max(largest) > _LARGE_ROW_BYTES
-            with _turns[self._path], _large_rows if is_large else nullcontext():
-                self._take(step, control, table)
-            # Opening the table again does not yet show that the step which failed will work.
-            if step is Step.OPEN and self._backoff.problem and self.next_step(control, table):
-                self.ack = replace(self.ack, problem=self._backoff.problem)
-            else:
-                self._backoff.reset()
-        except BrokenGenerationError as broken:
-            log.warning("Asking for a new copy of %s, since %s", self._path, broken)
-            self.ack = replace(self.ack, problem=None, broken_generation=table.generation, broken_because=str(broken))
+            with self._turn(control, plan):
+                self._take(self._open(control, tables), control, tables, unfailed)
         except Exception as error:
-            self._note_failure(error)
+            self._lake, self._is_suspect = None, True
+            for table, _ in unfailed.values():
+                self.feeds[table.id].note_failure(table, error)
+            return
+        for table, step in unfailed.values():
+            # Opening the table again does not yet show that the step which failed will work.
+            if step is not Step.OPEN or not self.feeds[table.id].next_step(control, table, self._lake):
+                self.feeds[table.id].note_success()
 
-    def _open(self, control: ControlState, table: Table) -> LakeTable:
+    @contextmanager
+    def _turn(self, control: ControlState, plan: Plan) -> Iterator[None]:
+        slow = [table for table, step in plan if step.is_slow]
+        sizes = [control.positions[table.id].largest_row for table in slow]
+        sizes += [copy.largest_row for table in slow for copy in table.live_copies.values()]
+        with _turns[self._path], ExitStack() as stack:
+            if any(table.policy.shard for table, _ in plan):
+                stack.enter_context(self._folder.exclusively())
+            if max(sizes, default=0) > LARGE_ROW_BYTES:
+                stack.enter_context(_large_rows)
+            yield
+
+    def _open(self, control: ControlState, tables: Sequence[Table]) -> LakeTable:
         assert control.pipeline is not None
+        if self._lake and not self._lake.is_current() and self._lake.is_only_behind():
+            self._lake.catch_up()
         if self._lake and self._lake.is_current():
             self._lake.pipeline = control.pipeline
             return self._lake
         self._lake, self._is_suspect = None, self._is_suspect or bool(self._lake)
-        was_ours = any(
-            ack and ack.path == self._path and ack.version is not None
-            for ack in (self.ack, control.acks.get(table.oid))
-        )
-        lake = LakeTable(
-            self._spark, self._folder, control.pipeline, self._history_hours, table.heir_of, was_ours=was_ours
-        )
+        acks = (ack for table in tables for ack in (self.feeds[table.id].ack, control.acks.get(table.id)))
+        was_ours = any(ack and ack.path == self._path and ack.version is not None for ack in acks)
+        lake = LakeTable(self._spark, self._folder, control.pipeline, self._history_hours, was_ours=was_ours)
         if self._is_suspect:
             lake.check_files()
         self._lake, self._is_suspect = lake, False
         return lake
 
-    def _take(self, step: Step, control: ControlState, table: Table) -> None:
-        lake, staged = self._open(control, table), {}
-        progress = lake.progress_of(table)
-        if step is Step.STAGE:
-            staged = {key: stage(lake, self._reader, key, copy).staged for key, copy in table.live_copies.items()}
-        elif step is Step.COMPACT:
-            self._wants_compaction = False
-            if progress:
-                compact(lake)
-        elif step is Step.VACUUM:
-            if progress:
-                lake.vacuum()
-        elif step is Step.REGISTER:
-            self._register()
-        elif step is not Step.OPEN and not (progress and progress.position.cut == control.positions[table.oid].cut):
-            apply_table(lake, self._reader, control, table)
-            self._wants_compaction = bool(worth_merging(lake.delta.files))
-        if step is not Step.APPLY:
-            forget_manifests(lake, keep=table.live_copies)
+    def _take(
+        self, lake: LakeTable, control: ControlState, tables: Sequence[Table], unfailed: dict[int, tuple[Table, Step]]
+    ) -> None:
+        contents, applied, staged, is_in_doubt = None, [], dict[int, dict[str, Staged]](), False
 
-        self.ack = Ack(self._path, staged=staged)
-        if progress := lake.progress_of(table):
-            at = progress.position
-            self.ack = Ack(
-                self._path,
-                table.generation,
-                at.cut,
-                at.lsn,
-                at.offsets,
-                at.events,
-                lake.delta.version,
-                progress.rows,
-                staged,
-                size=at.size,
-            )
+        @contextmanager
+        def on_its_own(table: Table) -> Iterator[None]:
+            """One shard's failure does not stop the others."""
+            nonlocal is_in_doubt
+            try:
+                yield
+            except Exception as error:
+                unfailed.pop(table.id, None)
+                self.feeds[table.id].note_failure(table, error)
+                is_in_doubt |= not isinstance(error, BrokenGenerationError | WalbrookError)
 
-    def _register(self) -> None:
+        for table, step in list(unfailed.values()):
+            with on_its_own(table):
+                lake.require_ours(table)
+                progress = lake.progress_of(table)
+                if step is Step.STAGE:
+                    staged[table.id] = {
+                        key: stage(lake, self._reader, key, copy, staging_form(lake, table, copy)).staged
+                        for key, copy in table.live_copies.items()
+                    }
+                elif step is Step.UPKEEP:
+                    if progress and (chore := self._chore(control, tables)):
+                        chore(lake)
+                elif step is not Step.OPEN and not (
+                    progress and progress.position.cut == control.positions[table.id].cut
+                ):
+                    contents = apply_table(lake, contents or lake.contents, self._reader, control, table)
+                    applied.append(table)
+                    staged[table.id] = {}
+        if contents:
+            lake.commit(contents, applied)
+            self._wants_compaction = any(map(worth_merging, contents.files.values()))
+        for table in applied:
+            self.feeds[table.id].committed_at = time.monotonic()
+        for table in tables:
+            feed, (_, taken) = self.feeds[table.id], unfailed.get(table.id, (table, None))
+            if taken or (feed.is_flowing(table) and not feed.is_resting):
+                with on_its_own(table):
+                    if taken not in (None, Step.APPLY):
+                        forget_manifests(lake, table.policy.shard, keep=table.live_copies)
+                    feed.note_state(lake, table, staged.get(table.id, {} if taken is Step.OPEN else feed.ack.staged))
+        if is_in_doubt:
+            self._lake, self._is_suspect = None, True
+
+    def _compact(self, lake: LakeTable) -> None:
+        choose = with_deleted_rows if lake.is_purge_due else worth_merging
+        self._wants_compaction &= choose is not worth_merging
+        if (contents := rewritten(lake.contents, self._folder, choose)).files != lake.contents.files:
+            lake.commit(contents, ())
+        if choose is with_deleted_rows:
+            lake.purged_at = time.time()
+
+    def _register(self, _: LakeTable) -> None:
         """The table flows whether or not the catalog answers."""
         try:
             register(self._spark, self._folder, self._below_root)
@@ -207,11 +198,3 @@ class TableWorker:
         except Exception as error:
             self._register_at = time.monotonic() + _REGISTER_SECONDS
             log.warning("Registering %s failed, and is tried again in a minute: %s", self._path, cause_of(error))
-
-    def _note_failure(self, error: Exception) -> None:
-        self._lake, self._is_suspect, problem = None, True, diagnose(error, self._path)
-        self._backoff.fail(problem)
-        is_foreign = problem.code is Code.FOREIGN_TABLE
-        self.ack = replace(Ack(self._path) if is_foreign else self.ack, problem=self._backoff.problem)
-        trace = error if problem.code is Code.LAKE_WRITE_FAILED else None
-        log.warning("%s: %s", self._path, problem, exc_info=trace)

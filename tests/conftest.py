@@ -5,9 +5,13 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import settings
 
+from schemas.kafka import Cluster
+from schemas.lsn import parse_lsn
 from tests.support.database import Database
+from tests.support.lake import query_lake
 from tests.support.pipeline import Pipeline
 from tests.support.services import start_services
+from walbrook.event_feed import read_events
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -18,6 +22,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 SHARED_CONFIG = """
 max_automatic_copy = "3MB"
+hash_key = "a key for the tests only"
 
 [table."*.from_now"]
 copy = false
@@ -82,6 +87,33 @@ class Schema:
 
     def follow(self):
         self.pipeline.change_tables("add", f"{self.name}.*")
+
+    def configure(self, table="t", *, unset=(), **settings):
+        body = {"tables": [f"{self.name}.{table}"], "settings": settings, "unset": unset}
+        self.pipeline.client.request("POST", "/tables/set", body)
+
+    def begin_with(self, script, table="t", **settings):
+        self.play(script)
+        self.configure(table, **settings)
+        self.follow()
+        self.assert_verified()
+
+    def assert_verified(self, script=""):
+        self.play(script)
+        self.pipeline.wait()
+        report = self.pipeline.verify(f"{self.name}.*")
+        assert report.tables and all(each.verdict == "equal" for each in report.tables), report
+
+    def path(self, name="t"):
+        return self.pipeline.lake / self.name / name
+
+    def lake(self, query, name="t"):
+        return [tuple(row.values()) for row in query_lake(self.path(name), query).to_pylist()]
+
+    def events(self, name="t"):
+        names, kafka = [f"{self.name}.{name}"], Cluster(self.pipeline.status()["kafka"])
+        found = read_events(kafka, self.pipeline.name, names, from_start=True, follow=False)
+        return sorted(found, key=lambda event: (parse_lsn(event["lsn"]), event["ordinal"]))
 
     def begin(self, script):
         self.play(script)

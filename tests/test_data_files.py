@@ -7,8 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from schemas.columns import Shape
 from spark_apply.compaction import worth_merging
 from spark_apply.data_files import ARROW_BYTES_PER_FILE, ARROW_BYTES_TAG, ROWS_PER_FILE, DataFile
+from spark_apply.lake_schema import Form
 from spark_apply.parquet_files import write_files
 from spark_apply.table_folder import DiskFolder
 
@@ -46,7 +48,9 @@ def test_a_copy_has_the_statistics_of_the_same_rows_streamed(schema):
 )
 def test_bounds_enclose_every_value_or_are_left_out(tmp_path, values, bounds):
     column = pa.array(values, pa.large_string() if isinstance(values[0], str) else None)
-    (file,) = write_files(DiskFolder(str(tmp_path)), [(None, pa.record_batch({"v": column}))])
+    (file,) = write_files(
+        DiskFolder(str(tmp_path)), Form.plain(Shape((), ())), [(None, pa.record_batch({"v": column}))]
+    )
     stats = json.loads(json.loads(file.action)["add"]["stats"])
     assert [stats[side].get("v") for side in ("minValues", "maxValues")] == bounds
 

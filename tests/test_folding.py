@@ -20,6 +20,7 @@ from spark_apply import ordering
 from spark_apply.apply import apply_span
 from spark_apply.draft import Draft
 from spark_apply.errors import BrokenGenerationError
+from spark_apply.lake_schema import Form
 from spark_apply.reading import KafkaReader
 from spark_apply.table_folder import DiskFolder
 
@@ -106,11 +107,11 @@ def test_batches_leave_the_rows_of_a_model(topic, tmp_path_factory, data, key, c
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ordering, "_CHUNK_BYTES", chunk_bytes)
         for _ in range(3):
-            draft = Draft(folder, shape)
+            draft = Draft(folder, Form.plain(shape))
             draft.files += files
             topic.apply(draft, [draw_change(data, shape, model, n) for n in range(data.draw(st.integers(1, 20)))])
             files = draft.finish()
-    draft = Draft(folder, shape)
+    draft = Draft(folder, Form.plain(shape))
     draft.files += files
     assert Counter(map(repr, rows_of(draft))) == Counter(map(repr, model))
 
@@ -120,4 +121,4 @@ def test_a_damaged_event_asks_for_a_new_copy(topic, tmp_path):
     whole = message(shape, 0, "insert", new=as_avro(1, {"a": ("text", "exact"), "b": ([1.0, None], None)}))
     for size in range(10, len(whole)):
         with pytest.raises(BrokenGenerationError, match="damaged"):
-            topic.apply(Draft(DiskFolder(str(tmp_path)), shape), [(0, whole[:size])])
+            topic.apply(Draft(DiskFolder(str(tmp_path)), Form.plain(shape)), [(0, whole[:size])])

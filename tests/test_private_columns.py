@@ -1,5 +1,15 @@
-"""Excluded columns reach neither Kafka nor the lake."""
+"""Private values reach neither Kafka nor the lake."""
 
+import hmac
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from producer.topics import Topics
+from schemas.errors import UsageError
+from schemas.kafka import Cluster
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually
 from tests.support.topics import all_bytes
@@ -21,7 +31,7 @@ def test_they_stay_out_of_copies_and_events_through_renames_until_the_rules_chan
     def rows(name):
         return [tuple(row.values()) for row in query_lake(pipeline.lake / "public" / name).to_pylist()]
 
-    assert "excluded column secret is in the key" in pipeline.settle().stderr
+    assert "private column secret is in the key" in pipeline.settle().stderr
     database.run(
         """update people set name = 'uno'; update wide set a = 2, b = 'sesame';
            delete from log where secret = 'sesame2';
@@ -47,3 +57,113 @@ def test_they_stay_out_of_copies_and_events_through_renames_until_the_rules_chan
     pipeline.start()
     eventually(lambda: pipeline.tables()["public", "keyed"]["state"] != "ERRORED")
     assert pipeline.assert_equal("public")["people"]["copies"] == 2
+
+
+def hashed(text):
+    return hmac.new(b"a key for the tests only", text.encode(), "sha256").hexdigest()
+
+
+def everything_stored(schema):
+    pipeline = schema.pipeline
+    files = [path for path in (pipeline.lake / schema.name).rglob("*") if path.is_file()]
+    rows = [str(pq.read_table(path).to_pylist()).encode() for path in files if path.suffix == ".parquet"]
+    topics = (all_bytes(pipeline.status()["kafka"], f"{pipeline.name}.{topic}") for topic in (schema.name, "control"))
+    return b"".join([*map(Path.read_bytes, files), *rows, *topics, pipeline.log.read_bytes()])
+
+
+def test_hashes_join_and_private_values_are_nowhere(schema):
+    schema.play(
+        f"""create table people (email text primary key, born date, phone text, name text);
+            create table orders (id int primary key, email text, total int);
+            insert into people values ('opaque1', 'infinity', {LARGE.replace("sesame", "opaque")}, 'Ann');
+            insert into orders values (1, 'opaque1', 5)"""
+    )
+    schema.configure("*", hash=["email"])
+    schema.pipeline.must("tables", "add", f"{schema.name}.people", "--hash", "born", "--exclude", "phone")
+    schema.follow()
+    schema.assert_verified()
+    schema.assert_verified(
+        """alter table people rename phone to harmless; alter table people rename email to login;
+           alter table people add phone text default 'opaque default';
+           insert into people values ('opaque2', null, 'opaque3', 'Bo');
+           update people set login = 'opaque4' where name = 'Ann';
+           update orders set email = 'opaque4'; insert into orders values (2, 'opaque2', 7), (3, null, 9);
+           delete from people where name = 'Bo'"""
+    )
+    assert schema.lake("select * from t", "people") == [(hashed("opaque4"), hashed("infinity"), "Ann", None)]
+    assert schema.lake("select email from t order by id", "orders") == [
+        (hashed("opaque4"),),
+        (hashed("opaque2"),),
+        (None,),
+    ]
+    schema.pipeline.must("tables", "touch", f"{schema.name}.people", "--key", "opaque4", "--key", "opaque5")
+    schema.assert_verified()
+    stored = everything_stored(schema)
+    assert b"Ann" in stored and b"opaque" not in stored and schema.table("people")["copies"] == 1
+
+
+def test_with_columns_new_ones_stay_out_and_a_swap_of_names_shows_nothing(schema):
+    schema.begin_with(
+        "create table t (id int primary key, a text, b text); insert into t values (1, 'a', 'veiled')", columns="id,a"
+    )
+    schema.assert_verified(
+        """alter table t add c text default 'veiled'; alter table t rename a to x; alter table t rename b to a;
+           insert into t values (2, 'x', 'veiled')"""
+    )
+    schema.assert_verified("alter table t drop c; update t set id = id + 10")
+    assert schema.lake("select * from t order by id") == [(11, "a", None), (12, "x", None)]
+    assert b"veiled" not in everything_stored(schema) and schema.table()["copies"] == 1
+
+
+def test_a_new_rule_takes_values_out_of_a_history_too(schema):
+    schema.begin_with(
+        "create table t (id int primary key, a text, b text); insert into t values (1, 'a', 'b')", mode="history"
+    )
+    schema.assert_verified("update t set a = 'aa', b = 'bb'")
+    schema.configure(exclude=["a"], hash=["b"])
+    schema.assert_verified()
+    assert [row[:3] for row in schema.lake("select * from t order by _lsn")] == [(1, None, None)] * 2 + [
+        (1, hashed("bb"), None)
+    ]
+    assert "aa" not in str(schema.lake("select * from t"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"exclude": ["emial"]}, "no column emial: did you mean email"),
+        ({"exclude": ["id"]}, "private column id is in the key"),
+        ({"columns": ["email"]}, "private column id is in the key"),
+        ({"hsah": ["email"]}, "did you mean hash"),
+        ({"exclude": ["email"], "partition_by": ["email"]}, "it is private"),
+        ({"erase_within": 1, "mode": "history"}, "keeps deleted rows"),
+    ],
+)
+def test_a_bad_rule_is_refused(schema, settings, cause):
+    schema.play("create table t (id int primary key, email text)")
+    with pytest.raises(UsageError, match=cause):
+        schema.configure(**settings)
+
+
+def test_erase_within_clears_a_deleted_row_out_of_every_file(schema):
+    schema.begin_with(
+        "create table t (id int primary key, v text); insert into t values (1, 'doomed'), (2, 'stays')",
+        erase_within=0.002,
+    )
+    config = Topics(Cluster(schema.pipeline.status()["kafka"])).configs([topic := schema.table()["topic"]])[topic]
+    assert (config["retention.ms"], config["segment.ms"]) == ("3600", "1800")
+    schema.assert_verified("delete from t where id = 1")
+
+    def holders():
+        with suppress(FileNotFoundError):
+            files = [path for path in schema.path().rglob("*") if path.is_file()]
+            parquet = (path for path in files if path.suffix == ".parquet")
+            return any(b"doomed" in path.read_bytes() for path in files) or "doomed" in str(
+                [pq.read_table(path).to_pylist() for path in parquet]
+            )
+        return True
+
+    eventually(lambda: not holders(), 300)
+    schema.configure(unset=["erase_within"])
+    schema.assert_verified()
+    assert schema.lake("select v from t") == [("stays",)]

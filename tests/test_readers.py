@@ -34,35 +34,44 @@ import json, sys
 from pyspark.sql import SparkSession
 spark = (SparkSession.builder.config("spark.sql.extensions", "io.delta.sql.DeltaSparkSessionExtension")
          .config("spark.sql.catalog.spark_catalog", "org.apache.spark.sql.delta.catalog.DeltaCatalog").getOrCreate())
+print(spark.sql(f"select _change_type from table_changes_by_path('{sys.argv[-1]}', 0) where id = 2").collect())
 print(json.dumps([spark.sql(sys.argv[1].format(f"delta.`{path}`")).collect() for path in sys.argv[2:]]))
 for path in sys.argv[2:]:
     spark.sql(f"optimize delta.`{path}`")
 """
 
 
+def duck():
+    # DuckDB checks the signature of the extension.
+    extension = next(Path(duckdb_extension_delta.__file__).parent.rglob("delta.duckdb_extension"))
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    connection.load_extension(str(extension))
+    return connection
+
+
 def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_path):
-    schema.begin(
+    schema.begin_with(
         f"""create table plain {COLUMNS}; create table parted {COLUMNS} partition by hash (id);
             create table p0 partition of parted for values with (modulus 2, remainder 0);
-            create table p1 partition of parted for values with (modulus 2, remainder 1)"""
+            create table p1 partition of parted for values with (modulus 2, remainder 1)""",
+        "parted",
+        partition_by="d",
+        change_data_feed=True,
     )
     for step in HISTORY.split("-- step"):
         paths = [table["path"] for table in schema.after(step.format("plain") + step.format("parted")).values()]
 
-    # DuckDB checks the signature of the extension.
-    extension = next(Path(duckdb_extension_delta.__file__).parent.rglob("delta.duckdb_extension"))
-    duck = duckdb.connect(config={"autoinstall_known_extensions": False})
-    duck.load_extension(str(extension))
     for path in paths:
         assert list(Path(path).glob("deletion_vector_*"))
         assert [list(row.values()) for row in query_lake(path, QUERY.format("t")).to_pylist()] == EXPECTED
         assert list(map(list, pl.read_delta(path).sql(QUERY.format("self")).rows())) == EXPECTED
-        assert list(map(list, duck.execute(QUERY.format("delta_scan(?)"), [path]).fetchall())) == EXPECTED
+        assert list(map(list, duck().execute(QUERY.format("delta_scan(?)"), [path]).fetchall())) == EXPECTED
 
     environment = spark.local_environment(Settings(), [resolve(SPARK, Settings(), print)], tmp_path)
     # For Spark, NaN is the highest number. A file's bounds must not hide it.
     command = [sys.executable, "-c", SPARK_READER, QUERY.replace("n > 0", "n > 0 and r > 1"), *paths]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+    assert b"insert" in printed.splitlines()[-2]
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
 
     assert [next(iter(DeltaTable(path).history(1)))["operation"] for path in paths] == ["OPTIMIZE"] * 2

@@ -15,7 +15,7 @@ from schemas.errors import UnreachableError, UsageError
 from schemas.events import Layout, PieceJoiner, read_avro, split_header
 from schemas.kafka import Cluster, ControlReader, list_topics, new_consumer
 from schemas.lsn import format_lsn
-from schemas.names import RESCUED_COLUMN, TablePattern, control_topic, display_name, split_patterns
+from schemas.names import RESCUED_COLUMN, TablePattern, control_topic, split_patterns
 
 
 def read_events(
@@ -85,7 +85,7 @@ def _plain_event(table: Table, layout: Layout, value: bytes) -> dict[str, Any]:
         )
 
     return {
-        "table": display_name(table.schema, table.name),
+        "table": str(table),
         "op": event["op"],
         "lsn": format_lsn(event["lsn"]),
         "ordinal": event["ordinal"],

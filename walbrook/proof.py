@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from schemas.errors import UnreachableError, WalbrookError
-from schemas.names import split_patterns
+from schemas.names import display_name, split_patterns
 from schemas.settings import ENV_PREFIX, load_settings
 from walbrook.client import Client
 from walbrook.reports import Report, TableReport, Update, Verdict, Versions
@@ -51,10 +51,14 @@ def check_tables(
         return {str(update.table): update.table for update in updates if update.table}
 
     tables = check(patterns)
-    if repair and (different := [name for name, table in tables.items() if table.verdict is Verdict.DIFFERENT]):
+    if repair and (
+        different := [
+            display_name(each.schema_name, each.table) for each in tables.values() if each.verdict is Verdict.DIFFERENT
+        ]
+    ):
         client.request("POST", "/tables/resync", {"tables": different})
         for name, again in check(different).items():
-            if again.verdict is Verdict.EQUAL and name in tables:
+            if again.verdict is Verdict.EQUAL and name in tables and tables[name].verdict is Verdict.DIFFERENT:
                 again = again.model_copy(update={"verdict": Verdict.REPAIRED, "comparison": tables[name].comparison})
             tables[name] = again
     return Report(tables=[tables[name] for name in sorted(tables)])

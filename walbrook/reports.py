@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field, computed_field
 
-from schemas.names import display_name
+from schemas.names import feed_label
 from walbrook.comparison.result import Comparison
 
 
@@ -21,11 +21,12 @@ class TableVersion(BaseModel):
 
     schema_name: str = Field(alias="schema")
     table: str
+    branch: str = ""  # its name under `also`
     path: str
     version: int | None
 
     def __str__(self) -> str:
-        return display_name(self.schema_name, self.table)
+        return feed_label(self.schema_name, self.table, self.branch)
 
 
 class Versions(BaseModel):

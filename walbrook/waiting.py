@@ -47,5 +47,7 @@ def describe_tables(tables: list[TableStatus]) -> str:
 
 def _describe(table: TableStatus) -> str:
     if table.state is TableState.PAUSED:
-        return f"{table} is paused: run `walbrook tables resume {table}`, or resume its connector if that is paused."
+        return (
+            f"{table} is paused: run `walbrook tables resume {table.name}`, or resume its connector if that is paused."
+        )
     return f"{table} is {table.state}. {table.error or table.waiting or ''}".strip()

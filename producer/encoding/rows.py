@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from producer.encoding.values import put_rescued, put_value
+from producer.encoding.values import HASHED, READER, put_rescued, put_value
 from producer.pgoutput import COMMIT_TIME, DELETE, END, INSERT, KIND, LSN, ORDINAL, START, UPDATE, XID
 from schemas.kernel import (
     EXACT,
@@ -18,6 +18,9 @@ from schemas.kernel import (
 
 # A field is its start and end in the text. These stand in place of the end.
 NULL, UNCHANGED = -1, -2
+LINE = ord("L")  # the kind of a change that is a line of COPY
+HASH_SIZE = 64
+MOVES_KEY, HAS_OLD_TUPLE, LACKS_VALUES = range(3)  # what `locate` tells of a change
 
 _NEW, _OLD, _KEY, _NULL_TAG, _UNCHANGED_TAG, _TEXT_TAG = b"NOKnut"
 _TAB, _NEWLINE, _BACKSLASH = b"\t\n\\"
@@ -45,6 +48,8 @@ class Work(NamedTuple):
     rescued: Ints  # one count
     words: Ints
     element: Bytes
+    hashes: Ints  # for each that is left to fill in: its place in the output, and its field
+    hash_count: Ints
 
 
 @compiled
@@ -58,7 +63,13 @@ def _put_row(out: Bytes, at: int, text: Bytes, fields: Ints, columns: Ints, plan
     rescued = 0
     for column in columns:
         start, end = fields[column, 0], fields[column, 1]
-        at, fit = put_value(out, at, text, start, end, plan.columns[column], work.words, work.element)
+        if plan.columns[column, READER] == HASHED and end >= 0:
+            at, note = put_long(out, put_long(out, at, 1), HASH_SIZE), work.hashes[work.hash_count[0]]
+            note[0], note[1], note[2] = at, start, end
+            work.hash_count[0] += 1
+            at, fit = at + HASH_SIZE, EXACT
+        else:
+            at, fit = put_value(out, at, text, start, end, plan.columns[column], work.words, work.element)
         work.fits[column] = fit
         rescued += fit != EXACT
     if rescued:
@@ -109,6 +120,8 @@ def _same_fields(text: Bytes, left: Ints, right: Ints, columns: Ints) -> bool:
 @compiled
 def _split_change(text: Bytes, kind: int, at: int, end: int, plan: Plan, work: Work) -> int:
     """Fills `work.old` and `work.new`. Gives 1 if the event needs the old identity, 0 if not, -1 for damage."""
+    if kind == LINE:
+        return 0 if _split_line(text, at, work.new) == end else -1
     has_old = kind != INSERT and at < end and text[at] in (_OLD, _KEY)
     if has_old:
         at = _split_tuple(text, at + 1, end, work.old)
@@ -119,7 +132,7 @@ def _split_change(text: Bytes, kind: int, at: int, end: int, plan: Plan, work: W
     if not has_old:
         return 0
     # A large value that is part of the replica identity is left out of the new tuple, but stands in the old.
-    for column in plan.every:
+    for column in range(len(work.new)):
         if work.new[column, 1] == UNCHANGED and work.old[column, 1] >= 0:
             work.new[column, 0], work.new[column, 1] = work.old[column, 0], work.old[column, 1]
     return 0 if len(plan.key) and _same_fields(text, work.old, work.new, plan.key) else 1
@@ -140,18 +153,24 @@ def _put_unchanged(out: Bytes, at: int, plan: Plan, work: Work) -> int:
 
 @compiled
 def put_events(
-    out: Bytes, ends: Ints, text: Bytes, changes: Ints, key_head: Bytes, value_head: Bytes, plan: Plan, work: Work
+    out: Bytes, ends: Ints, text: Bytes, changes: Ints, kinds: Ints, heads: tuple[Bytes, Bytes], plan: Plan, work: Work
 ) -> int:
-    """Writes each change's key and value, and notes in `ends` where each ends. Gives the number of sound changes."""
+    """Writes each change's key and value, and notes in `ends` where each ends. Gives the number of sound changes.
+
+    `kinds` says as what each is written: an update may become an insert or a delete, and a line either of those.
+    """
+    key_head, value_head = heads
     at = 0
     for index in range(len(changes)):
         change = changes[index]
-        kind = change[KIND]
-        has_old = _split_change(text, kind, change[START], change[END], plan, work)
+        has_old = _split_change(text, change[KIND], change[START], change[END], plan, work)
         if has_old < 0:
             return index
+        kind, old = kinds[index], work.old if has_old else work.new
+        if kind != UPDATE:
+            has_old = 1 if kind == DELETE else 0
         at = put_raw(out, at, key_head, 0, len(key_head))
-        at = _put_row(out, at, text, work.old if kind == DELETE else work.new, plan.key, plan, work)[0]
+        at = _put_row(out, at, text, old if kind == DELETE else work.new, plan.key, plan, work)[0]
         ends[2 * index + 1] = at
 
         at = put_raw(out, at, value_head, 0, len(value_head))
@@ -160,13 +179,32 @@ def put_events(
             at = put_long(out, at, change[fact])
         at = put_long(out, at, has_old)
         if has_old:
-            at = _put_row(out, at, text, work.old, plan.identity, plan, work)[0]
+            at = _put_row(out, at, text, old, plan.identity, plan, work)[0]
         at = put_long(out, at, 0 if kind == DELETE else 1)
         if kind != DELETE:
             at, rescued = _put_row(out, at, text, work.new, plan.every, plan, work)
             work.rescued[0] += rescued
             at = _put_unchanged(out, at, plan, work)
         at = ends[2 * index + 2] = put_long(out, at, 0)
+    return len(changes)
+
+
+@compiled
+def locate(text: Bytes, changes: Ints, places: Ints, fields: Ints, flags: Ints, plan: Plan, work: Work) -> int:
+    """Notes some fields of each change's old row, then of its new. With no old tuple, the new stands for both."""
+    for index in range(len(changes)):
+        change = changes[index]
+        flags[index, MOVES_KEY] = _split_change(text, change[KIND], change[START], change[END], plan, work)
+        if flags[index, MOVES_KEY] < 0:
+            return index
+        flags[index, HAS_OLD_TUPLE] = text[change[START]] != _NEW
+        old = work.old if flags[index, HAS_OLD_TUPLE] else work.new
+        for number in range(len(places)):
+            for side in range(2):
+                fields[0, index, number, side] = old[places[number], side]
+                fields[1, index, number, side] = work.new[places[number], side]
+        for column in plan.every:
+            flags[index, LACKS_VALUES] |= work.new[column, 1] == UNCHANGED
     return len(changes)
 
 
@@ -209,3 +247,9 @@ def put_lines(out: Bytes, ends: Ints, text: Bytes, plan: Plan, work: Work) -> in
         ends[index + 1], rescued = _put_row(out, ends[index], text, work.new, plan.every, plan, work)
         work.rescued[0] += rescued
     return count
+
+
+@compiled
+def put_hashes(out: Bytes, hashes: Ints, digests: Bytes) -> None:
+    for index in range(len(hashes)):
+        put_raw(out, hashes[index, 0], digests, index * HASH_SIZE, (index + 1) * HASH_SIZE)

@@ -8,7 +8,7 @@ from schemas.kernel import EXACT, NEAREST, UNFIT, Bytes, Ints, compiled, put_lon
 # A column's plan is a row of integers: how to read it, two arguments for that, its array delimiter or 0, the best fit
 # that a value can have, and then the character set, if there is one.
 READER, FIRST, SECOND, DELIMITER, BEST_FIT, CHARSET = range(6)
-STRING, BOOLEAN, INTEGER, FLOAT, DECIMAL, MOMENT, BINARY = range(7)
+STRING, BOOLEAN, INTEGER, FLOAT, DECIMAL, MOMENT, BINARY, HASHED = range(8)
 
 _BACKSLASH, _QUOTE, _OPEN, _CLOSE, _OPEN_SQUARE, _CLOSE_SQUARE, _EQUALS = b'\\"{}[]='
 _T, _F, _X, _N, _U, _L = b"tfxNUL"

@@ -43,7 +43,7 @@ class ConnectorView:
         self._worker_id = urlsplit(worker.settings.advertised_url).netloc
         is_stopped = self._status.state is PipelineState.STOPPED
         # By OID, so that a rename keeps a task's number.
-        self.tables = [] if is_stopped else sorted(self._status.tables, key=lambda table: table.oid)
+        self.tables = [] if is_stopped else sorted(self._status.tables, key=lambda table: (table.oid, table.branch))
 
     @property
     def config(self) -> dict[str, str]:

@@ -89,7 +89,7 @@ class _Collector:
         pipelines: list[PipelineStatus] = []
         with suppress(UnreachableError):
             pipelines = list(map(self.worker.status_of, self.worker.pipelines))
-        tables = [([pipeline.name, table.name], table) for pipeline in pipelines for table in pipeline.tables]
+        tables = [([pipeline.name, str(table)], table) for pipeline in pipelines for table in pipeline.tables]
         yield from (each.family(["worker"], [([self.worker.settings.name], self.worker)]) for each in OF_WORKER)
         yield from (each.family(["pipeline"], (([p.name], p) for p in pipelines)) for each in OF_PIPELINE)
         yield from (each.family(["pipeline", "table"], tables) for each in OF_TABLE)

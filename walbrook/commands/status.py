@@ -48,7 +48,13 @@ def _show(pipeline: PipelineStatus) -> None:
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
         copied = f"Its newest copy began because {table.copy_reason}." if is_copied_again else None
-        if note := _describe(table.problem) or table.waiting or _progress(table) or copied:
+        touched = " ".join(
+            f"A touch was given up. {each.error}"
+            if each.error
+            else f"A touch has sent {each.sent:,} of {each.rows:,} rows."
+            for each in table.touches
+        )
+        if note := _describe(table.problem) or table.waiting or _progress(table) or touched or copied:
             print(printable(f"{table}: {note}"))
 
 

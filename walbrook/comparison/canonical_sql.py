@@ -10,10 +10,9 @@ from psycopg import sql
 
 from producer.source import PgType
 from producer.subject import Subject
-from producer.typemap import STRING, map_type
-from schemas.columns import Column, ColumnType, Kind
+from producer.typemap import map_type
+from schemas.columns import INTEGERS, STRING, Column, ColumnType, Kind
 
-INTEGERS = (Kind.SHORT, Kind.INTEGER, Kind.LONG)
 _CASTS = {
     **dict.fromkeys(INTEGERS, "int8"),
     Kind.BOOLEAN: "bool",
@@ -40,8 +39,8 @@ def row_digest(subject: Subject) -> sql.Composable:
 
 
 def is_mirrored(subject: Subject, column: Column) -> bool:
-    """False under an override that only the encoder can carry out."""
-    if column.id in subject.dialect.always_rescued:
+    """False under an override that only the encoder can carry out. The key of a hash must not reach the source."""
+    if column.hashed or column.id in subject.dialect.always_rescued:
         return False
     if column.id not in subject.dialect.converted or column.type == STRING:
         return True

@@ -29,7 +29,14 @@ def _compare_rows(subject: Subject, scanner: Scanner, lake: Lake, most_named: in
     result = Comparison(source_rows=int(source_rows.sum()), lake_rows=int(lake_rows.sum()), problem=lake.damage)
     if suspect.any():
         sides = SourceSide(subject, scanner, ranges), LakeSide(lake, ranges)
-        found = settle(subject.shape, *sides, suspect, int((source_rows + lake_rows)[suspect].sum()), most_named)
+        found = settle(
+            subject.shape,
+            *sides,
+            suspect,
+            int((source_rows + lake_rows)[suspect].sum()),
+            most_named,
+            allows_extra=subject.policy.ignore_truncate,
+        )
         result.missing, result.extra, result.changed = found.missing, found.extra, found.changed
         result.is_complete = found.is_complete
         result.differences = name_differences(subject.shape, *sides, found.tally, most_named)

@@ -8,6 +8,7 @@ from psycopg import sql
 
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
+from schemas.columns import INTEGERS
 from schemas.kernel import Ints
 from walbrook.comparison import canonical_sql
 from walbrook.comparison.canonical import digests
@@ -30,7 +31,7 @@ def plan_ranges(subject: Subject, lake: Lake) -> Ranges:
     places = [place for place, column in enumerate(shape.columns) if not shape.key or column.id in shape.key]
     fields = [canonical_sql.field(subject, column) for column in shape.identity]
     for first in shape.key_columns[:1]:
-        is_integer = first.type.kind in canonical_sql.INTEGERS and not first.type.array
+        is_integer = first.type.kind in INTEGERS and not first.type.array
         if is_integer and canonical_sql.is_mirrored(subject, first) and len(bounds := _quantiles(lake, places[0])):
             return Ranges(
                 sql.SQL("width_bucket({}, {}::int8[])").format(fields[0], bounds.tolist()),

@@ -20,7 +20,10 @@ def resized_files(table: DeltaTable, folder: TableFolder) -> list[dict[str, Any]
         {
             "path": file["path"],
             "size": size,
-            "partitionValues": {name: str(value) for name, value in file.get("partition", {}).items()},
+            "partitionValues": {
+                name: None if value is None else pa.scalar(value).cast(pa.string()).as_py()
+                for name, value in file.get("partition", {}).items()
+            },
             "deletionVector": file.get("deletion_vector"),
             "modificationTime": 0,
             "dataChange": True,

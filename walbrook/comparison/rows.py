@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from schemas.arrow_rows import stored_schema
 from schemas.columns import Shape
-from spark_apply.lake_schema import partition_columns
+from schemas.names import PARTITION_COLUMN
 
 
 def arrow_schema(shape: Shape) -> pa.Schema:
-    return pa.schema([*stored_schema(shape.columns), *((name, pa.int64()) for name in partition_columns(shape))])
+    return pa.schema([*stored_schema(shape.columns), *[(PARTITION_COLUMN, pa.int64())] * shape.partitioned])
 
 
 def rescued_texts(text: str | None) -> dict[str, Any]:

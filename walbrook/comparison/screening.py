@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg import sql
 
+from producer.conditions import condition_sql
 from producer.postgres import Connection
 from producer.source import Name
 from producer.subject import Subject
@@ -23,7 +24,7 @@ from walbrook.comparison.lake import Lake
 from walbrook.comparison.ranges import RANGES, Ranges
 from walbrook.comparison.scanner import Scanner
 
-_SUMS = "select {}, count(*), (sum({}) % 18446744073709551616)::text from only {} t where {} group by 1"
+_SUMS = "select {}, count(*), (sum({}) % 18446744073709551616)::text from only {} t where {} and {} group by 1"
 
 
 def screen(subject: Subject, scanner: Scanner, lake: Lake, ranges: Ranges) -> tuple[Ints, Ints, Mask]:
@@ -39,7 +40,9 @@ def screen(subject: Subject, scanner: Scanner, lake: Lake, ranges: Ranges) -> tu
     digest = row_digest(subject)
 
     def sums(heap: Name, connection: Connection, pages: sql.Composable) -> Ints:
-        found = connection.execute(sql.SQL(_SUMS).format(ranges.in_sql, digest, heap.identifier, pages)).fetchall()
+        found = connection.execute(
+            sql.SQL(_SUMS).format(ranges.in_sql, digest, heap.identifier, pages, condition_sql(subject.condition))
+        ).fetchall()
         wrapped = [(number, count, int(total) % 2**64) for number, count, total in found]
         return np.array(wrapped, np.uint64).view(np.int64).reshape(-1, 3).T
 

@@ -30,8 +30,13 @@ class Settled:
     is_complete: bool
 
 
-def settle(shape: Shape, source: Side, lake: Side, suspect: Mask, suspect_rows: int, wanted: int) -> Settled:
-    """Looks on until it has `wanted` differences, as far as the budget allows."""
+def settle(
+    shape: Shape, source: Side, lake: Side, suspect: Mask, suspect_rows: int, wanted: int, *, allows_extra: bool = False
+) -> Settled:
+    """Looks on until it has `wanted` differences, as far as the budget allows.
+
+    With `allows_extra`, a key that only the lake has is no difference. Sums cannot show that, so all buckets are read.
+    """
 
     def tally_of(rows: Rows, ranges: Ints) -> Ints:
         return _merged(np.column_stack([*exact_digests(rows, shape), ranges, np.ones(len(rows), np.int64)]))
@@ -47,14 +52,18 @@ def settle(shape: Shape, source: Side, lake: Side, suspect: Mask, suspect_rows: 
                     np.add.at(total, buckets, values)
                 if (chosen := kept[buckets]).any():
                     tallies.append(tally[chosen])
-        return _merged(np.concatenate(tallies)), sums
+        tally = _merged(np.concatenate(tallies))
+        return tally[np.isin(tally[:, KEY], tally[tally[:, COUNT] > 0, KEY])] if allows_extra else tally, sums
 
     kept = np.arange(_BUCKETS) < _BUCKETS * MOST_ROWS_KEPT // suspect_rows
     tally, (sizes, surplus, balance) = read(kept)
     unsettled = np.flatnonzero(((surplus != 0) | (balance != 0)) & ~kept)
     unsettled = unsettled[np.argsort(sizes[unsettled])]
-    fitting = max(1, int(np.searchsorted(np.cumsum(sizes[unsettled]), MOST_ROWS_KEPT, "right")))
-    if len(unsettled) and (fitting == len(unsettled) or len(np.unique(tally[:, KEY])) < max(wanted, 1)):
+    is_first = True
+    while len(unsettled) and (is_first or (allows_extra and not len(tally))):
+        fitting, is_first = max(1, int(np.searchsorted(np.cumsum(sizes[unsettled]), MOST_ROWS_KEPT, "right"))), False
+        if fitting < len(unsettled) and len(np.unique(tally[:, KEY])) >= max(wanted, 1):
+            break
         more = read(np.isin(np.arange(_BUCKETS), unsettled[:fitting]))[0]
         tally, unsettled = _merged(np.concatenate([tally, more])), unsettled[fitting:]
 
@@ -62,7 +71,7 @@ def settle(shape: Shape, source: Side, lake: Side, suspect: Mask, suspect_rows: 
     only_source, only_lake = (np.add.reduceat(np.maximum(sign * counts, 0), starts) for sign in (1, -1))
     changed = int(np.minimum(only_source, only_lake).sum())
     missing = int(only_source.sum() + rest[rest > 0].sum()) - changed
-    extra = int(only_lake.sum() - rest[rest < 0].sum()) - changed
+    extra = int(only_lake.sum() - rest[rest < 0].sum() * (not allows_extra)) - changed
     return Settled(tally, missing, extra, changed, not len(unsettled))
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from psycopg import sql
 
+from producer.conditions import condition_sql
 from producer.encoding.encoder import Encoder
-from producer.postgres import Connection, copy_out
+from producer.postgres import Connection, copy_out, copy_query
 from producer.source import Name
 from producer.subject import Subject
 from schemas.arrow_rows import Rows
@@ -59,10 +60,14 @@ class SourceSide:
         self, heap: Name, chosen: Mask, reduce: Reduce[T], connection: Connection, pages: sql.Composable
     ) -> list[T]:
         names = [sql.Identifier("t", column.name) for column in self._subject.shape.columns]
-        unconverted = " (encoding 'SQL_ASCII')" if self._subject.dialect.codec else ""
-        query = sql.SQL("copy (select {} from only {} t where ({}) and {} = any({}::int[])) to stdout" + unconverted)
-        number, numbers = self._ranges.in_sql, np.flatnonzero(chosen).tolist()
-        command = query.format(sql.SQL(", ").join([*names, number]), heap.identifier, pages, number, numbers)
+        query = sql.SQL("select {} from only {} t where ({}) and {} and {} = any({}::int[])")
+        number, numbers, condition = (
+            self._ranges.in_sql,
+            np.flatnonzero(chosen).tolist(),
+            condition_sql(self._subject.condition),
+        )
+        select = query.format(sql.SQL(", ").join([*names, number]), heap.identifier, pages, condition, number, numbers)
+        command = copy_query(select, self._subject.dialect.codec)
         batches = copy_out(connection, command, _BATCH_BYTES, threading.Event())
         return [reduce(*self._decode(heap, text, count)) for text, count in batches]
 

@@ -42,7 +42,11 @@ class Coordinator:
             if pinned.subjects.keys() == self._tables.keys():
                 tables = [
                     TableVersion(
-                        schema=table.schema_name, table=table.table, path=subject.path, version=subject.version
+                        schema=table.schema_name,
+                        table=table.table,
+                        branch=table.branch,
+                        path=subject.path,
+                        version=subject.version,
                     )
                     for oid, table in self._tables.items()
                     for subject in [pinned.subjects[oid]]
@@ -92,7 +96,13 @@ class Coordinator:
 
     def _conclude(self, oid: int, verdict: Verdict, **facts: object) -> Update:
         table = self._tables.pop(oid)
-        names = {"schema": table.schema_name, "table": table.table, "path": table.path, "version": None}
+        names = {
+            "schema": table.schema_name,
+            "table": table.table,
+            "branch": table.branch,
+            "path": table.path,
+            "version": None,
+        }
         return Update(table=TableReport.model_validate(names | facts | {"verdict": verdict}))
 
     def _generations(self) -> dict[int, int]:

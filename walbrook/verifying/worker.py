@@ -21,7 +21,7 @@ from pydantic import BaseModel
 from producer.catalog import Catalog
 from producer.diagnosis import diagnose
 from producer.pins import Pinned
-from producer.postgres import Connection, connect
+from producer.postgres import Connection, connect, is_about_a_row, without_values
 from producer.ranges import LARGEST_RANGE, Extent
 from producer.snapshots import GaveWayError, SnapshotReaders
 from producer.source import Heap, Name
@@ -124,7 +124,11 @@ def _judge(settings: Settings, readers: SnapshotReaders, subject: Subject, most_
     try:
         outcome = Outcome(comparison=compare(subject, _Scanner(settings, readers, subject), most_named, settings))
     except (psycopg.Error, WalbrookError) as error:
-        outcome = Outcome(obstacle=str(diagnose(error)))
+        outcome = Outcome(
+            obstacle=f"A row cannot be read ({without_values(error)})."
+            if is_about_a_row(error)
+            else str(diagnose(error))
+        )
     if outcome.is_equal and folder_at(subject.path, settings).was_changed_by_others(subject.version):
         return Outcome(obstacle="Someone else has changed the lake table since.")
     if not outcome.is_equal and _was_altered(settings, readers, subject):

@@ -33,6 +33,9 @@ def admit(config: Config, worker: Settings, kafka: Cluster, pipelines: Iterable[
     others = {each.name: each for each in pipelines}
     before = others.pop(settings.name).settings if settings.name in others else None
     accepted = (*before.tables, *before.include_columns, *before.exclude_columns) if before else ()
+    accepted += tuple(
+        f"table.{name}" for name, each in settings.table.items() if before and before.table.get(name) == each
+    )
     stored = stored_state(kafka, settings.name)
     try:
         findings = [each for each in check_source(settings, accepted) if each.severity is Severity.ERROR]
@@ -58,7 +61,8 @@ def admit(config: Config, worker: Settings, kafka: Cluster, pipelines: Iterable[
 
 
 def _key_of(setting: str | None, config: Config) -> str:
-    return next((key for key in _KEYS_OF.get(setting, ()) if key in config), "database.hostname")
+    keys = _KEYS_OF.get(setting) or [key for key in config if key.startswith(f"{setting}.")]
+    return next((key for key in keys if key in config), "database.hostname")
 
 
 def _clashes(ours: Settings, source: control.Pipeline, other: Pipeline) -> Iterator[tuple[str, str]]:

@@ -13,9 +13,10 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import SecretStr, ValidationError
 
 from schemas.errors import UsageError, did_you_mean
-from schemas.names import parse_regex, split_patterns
+from schemas.names import TablePattern, parse_regex, split_patterns
 from schemas.references import REFERENCE, value_of
 from schemas.settings import PipelineSettings, Settings, TuningSettings, describe
+from schemas.table_settings import TABLE_SETTINGS, Section, parse_section
 
 type Config = Mapping[str, str]
 
@@ -71,12 +72,14 @@ KEYS = {
     "publication.autocreate.mode": Key("Only the chosen tables are published.", choices=("filtered",)),
     "topic.prefix": Key("Starts the name of each new table topic. Default: the name.", setting="topic_prefix"),
     "snapshot.mode": Key("With `no_data` or `never`, a table starts empty. Default: initial.", choices=tuple(_COPIES)),
+    "hash_key": Key("The secret behind `hash`, as a reference. Default: the worker's.", is_secret=True),
     "lake_folder": Key(
         "A folder in the worker's lake, for when two databases have tables of the same name.",
         form=(r"[a-z0-9][a-z0-9_-]{0,59}", "use up to 60 of a-z, 0-9, _ and -"),
     ),
     **{name: Key(describe(Settings.model_fields[name]), setting=name) for name in (*_OWN_NAMES, *_TUNING)},
 }
+_TABLE_KEY = re.compile(rf"table\.(.+)\.({'|'.join(TABLE_SETTINGS)})")
 _WHY_NOT = {
     r"(key|value|header)\.converter.*": "events are Avro, and the worker's schema_registry frames them",
     r"(transforms|predicates).*": "events are not transformed",
@@ -84,11 +87,11 @@ _WHY_NOT = {
     r"topic\.creation\..*": "new topics go by `partitions` and `replication_factor`",
     r"heartbeat\..*": "the slot moves on by itself while the tables are idle",
     r".*\.(handling|precision)\.mode|include\.unknown\.datatypes": "each type has one exact form in the lake",
-    r"signal\..*|incremental\.snapshot\..*": "`walbrook tables resync` copies a table again",
-    r"column\.(mask|truncate)\..*": "values are not masked, so keep private ones out with column.exclude.list",
+    r"signal\..*|incremental\.snapshot\..*": "`walbrook tables touch` and `resync` send rows again",
+    r"column\.(mask|truncate)\..*": "table.PATTERN.hash and column.exclude.list keep values private",
     r"errors\..*|skipped\.operations": "no event is ever skipped",
     r"message\.key\.columns": "a table's key is its replica identity",
-    r"snapshot\.select\..*": "a copy has all of a table's rows",
+    r"snapshot\.select\..*": "table.PATTERN.where chooses rows",
 }
 # Removing one of these would send more than before.
 _RENAMED = {
@@ -125,7 +128,7 @@ def settings_of(config: Config, worker: Settings) -> Settings:
     values |= given | _choice_of(config, errors) | {"copy": _COPIES.get(config.get("snapshot.mode", ""), True)}
     if worker.lake and config.get("lake_folder") and "lake_folder" not in errors:
         values["lake"] = f"{worker.lake}/{config['lake_folder']}"
-    values["state"] = worker.state_folder
+    values |= {"state": worker.state_folder, "hash_key": worker.hash_key, "table": _sections(config, errors)}
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
@@ -149,7 +152,10 @@ def settings_with_login(config: Config, worker: Settings) -> Settings:
         except UsageError as error:
             raise ConfigError({name: str(error)}) from None
 
-    return settings_of(config, worker).model_copy(update={"source": _dsn(config, allowed)})
+    secrets = {"source": _dsn(config, allowed)}
+    if reference := config.get("hash_key"):
+        secrets["hash_key"] = SecretStr(allowed("hash_key", KEYS["hash_key"], reference))
+    return settings_of(config, worker).model_copy(update=secrets)
 
 
 def in_keys(message: str) -> str:
@@ -177,6 +183,8 @@ def _objection(name: str, value: str | None) -> str | None:
     if name in _RENAMED:
         return f"It has a new name: write {_RENAMED[name]}."
     if not (key := KEYS.get(name)):
+        if _TABLE_KEY.fullmatch(name):
+            return None
         if why := next((why for pattern, why in _WHY_NOT.items() if re.fullmatch(pattern, name)), None):
             return f"Walbrook has no such key, since {why}: remove it."
         return f"Walbrook has no such key: {did_you_mean(name, KEYS, 'remove it.', cutoff=0.85)}"
@@ -222,6 +230,18 @@ def _choice_of(config: Config, errors: dict[str, str]) -> dict[str, Any]:
         "include_columns": regexes("column.include.list"),
         "exclude_columns": regexes("column.exclude.list"),
     }
+
+
+def _sections(config: Config, errors: dict[str, str]) -> dict[str, Section]:
+    """From the keys `table.PATTERN.SETTING`."""
+    sections: dict[str, Section] = {}
+    for found in filter(None, map(_TABLE_KEY.fullmatch, config)):
+        try:
+            given = parse_section({found[2]: config[found[0]]}).given
+            sections.setdefault(TablePattern.parse(found[1]).text, {}).update(given)
+        except (UsageError, ValueError) as error:
+            errors[found[0]] = f"{str(error).rstrip('.')}."
+    return sections
 
 
 def _dsn(config: Config, value_for: Callable[[str, Key, str], str]) -> SecretStr:

@@ -29,7 +29,7 @@ class _Counts(NamedTuple):
 
 
 def _counts(table: Table, control: ControlState) -> _Counts:
-    position = control.positions[table.oid]
+    position = control.positions[table.id]
     return _Counts(position.events, position.size, sum(copy.rows for copy in table.live_copies.values()))
 
 
@@ -54,16 +54,16 @@ class Meter:
         return _Counts(*(max(new - old, 0) / (now - began or 1) for old, new in zip(first, last, strict=True)))
 
     def complete(self, status: TableStatus, control: ControlState, retention: Retention | None) -> TableStatus:
-        rates = self._rates.get(status.oid, _Counts())
+        rates = self._rates.get(status.id, _Counts())
         status.events_per_second = round(rates.events, 1)
         if (copy := status.copying) and rates.copied_rows:
             copy.rows_per_second = round(rates.copied_rows)
             if copy.expected_rows:
                 copy.seconds_left = round(max(copy.expected_rows - copy.rows, 0) / rates.copied_rows)
         if retention:
-            oldest = oldest_queued(control.tables[status.oid], control)
+            oldest = oldest_queued(control.tables[status.id], control)
             by_age = retention.seconds - (time.time() - oldest.sent_at if oldest else 0)
-            room = retention.partition_bytes * len(control.positions[status.oid].offsets) - status.queued_bytes
+            room = retention.partition_bytes * len(control.positions[status.id].offsets) - status.queued_bytes
             left = min(by_age, room / rates.size if rates.size else math.inf)
             status.retention_seconds_left = round(max(left, 0)) if math.isfinite(left) else None
         return status

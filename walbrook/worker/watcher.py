@@ -40,7 +40,9 @@ class Watcher:
         self._states: dict[tuple[str, str], TableState] = {}
 
     def show(self, pipelines: Collection[PipelineStatus]) -> None:
-        tables = {(pipeline.name, table.path): table for pipeline in pipelines for table in pipeline.tables}
+        tables = {
+            (pipeline.name, f"{table.path}/{table.shard}"): table for pipeline in pipelines for table in pipeline.tables
+        }
         self._show_copies([table for table in tables.values() if table.state in _COPYING])
         for key, table in tables.items():
             if self._states.get(key) != table.state:

@@ -46,8 +46,8 @@ function mirror(parent, template, items, fill) {
   const old = new Map([...parent.querySelectorAll(`:scope > ${blank.tagName}`)].map((each) => [each.dataset.name, each]));
   let next = old.values().next().value ?? null;
   for (const item of items) {
-    const element = old.get(item.name) ?? blank.cloneNode(true);
-    old.delete((element.dataset.name = item.name));
+    const key = item.name + (item.branch ?? ""), element = old.get(key) ?? blank.cloneNode(true);
+    old.delete((element.dataset.name = key));
     if (element === next) next = next.nextElementSibling;
     else parent.insertBefore(element, next);
     fill(element, item);
@@ -69,7 +69,7 @@ function copyText({ copying: copy, copy_reason: reason, state }) {
 function fillTable(body, table, pipeline) {
   const note = problemText(table) || table.waiting || copyText(table);
   show(body, {
-    name: table.name,
+    name: table.branch ? `${table.name} -> ${table.branch}` : table.name,
     state: table.state,
     rows: count(table.rows),
     rate: count(table.events_per_second),
