@@ -22,13 +22,13 @@ class Walbrook(System):
     def __init__(self, services: Services, source: Connection) -> None:
         super().__init__(services, source)
         self.address = f"{LOOPBACK}:{free_port()}"
-        self._client = Client(Settings.model_validate({}), self.address)
+        self.client = Client(Settings.model_validate({}), self.address)
         self._control: ControlReader | None = None
 
     def _launch(self, command: str) -> Child:
         flags = [f"--kafka={self.services.kafka}", f"--name={self.name}", f"--listen={self.address}"]
         words = [*WALBROOK, command, "--tables=public.*", f"--lake={self.lake}", "--state=state", *flags]
-        environment = os.environ | {"WALBROOK_SOURCE": self.services.dsn}
+        environment = os.environ | {"WALBROOK_SOURCE": self.services.dsn, "WALBROOK_HASH_KEY": self.name}
         return Child(command, words, self.home / f"{command}.log", env=environment, cwd=self.home)
 
     def _launch_capture(self) -> Child:
@@ -39,7 +39,7 @@ class Walbrook(System):
 
     def _tables(self) -> list[TableStatus]:
         with suppress(UnreachableError):
-            return self._client.pipeline().tables
+            return self.client.pipeline().tables
         return []
 
     def has_copied(self) -> bool:

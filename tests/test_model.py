@@ -26,13 +26,13 @@ ROUNDS_PER_SCHEMA = 8
 class Stage:
     """One schema, and every state that its tables have had."""
 
-    def __init__(self, database, name, seed, script):
+    def __init__(self, database, name, seed, script, playwright=Playwright):
         self.database, self.name, self.script = database, name, script
         self.random = random.Random(seed)
         self.connection = database.connect()
         self.connection.execute(f"create schema {name}; set search_path = {name}; {SETUP}")
         self.connection.execute("select setseed(%s)", [self.random.random()])
-        self.playwright = Playwright(self.random, self.connection)
+        self.playwright = playwright(self.random, self.connection)
         self.states = {}
         self.checked = {}
         self.played = Counter()
@@ -94,7 +94,7 @@ def _is_state(lake, state):
 def follow_advice(pipeline):
     """Runs the SQL that refused tables ask for. A table may need it for one leaf after another."""
     pipeline.settle()
-    errors = [table["error"] for table in pipeline.tables().values() if table["error"]]
+    errors = [table["error"] for table in pipeline.status()["tables"] if table["error"]]
     for error in errors:
         advice = re.search(r": run (ALTER TABLE .*);$", error)
         assert advice, error

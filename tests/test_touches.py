@@ -1,6 +1,11 @@
 """`tables touch`."""
 
+import sqlite3
+import subprocess
+import sys
 import threading
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -90,3 +95,36 @@ def test_a_bad_one_is_refused(schema, flags, cause):
     done = schema.pipeline.cli("tables", "touch", f"{schema.name}.t", *(flag.format(schema.name) for flag in flags))
     assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
     assert schema.assert_equal()["t"]["rows"] == 6 and not schema.events()
+
+
+def test_the_example_backfills_a_search_index(database, new_pipeline, tmp_path):
+    """The touch is cut short by a kill, and goes on."""
+    database.run(
+        "create table t (id int primary key, name text);"
+        "insert into t select n, 'item ' || n from generate_series(1, 9000) n"
+    )
+    pipeline = new_pipeline("t", "--cut-interval", 0.01).start("produce")
+    eventually(lambda: pipeline.tables()["public", "t"]["copies"])
+    database.run("update t set name = 'red fox' where id = 1; delete from t where id = 2")
+    pipeline.client.request("POST", "/tables/touch", {"tables": ["t"]})
+    pipeline.close()
+    pipeline.start("produce")
+    eventually(lambda: not pipeline.tables()["public", "t"]["touches"])
+    database.run("update t set id = -3 where id = 3")
+    eventually(lambda: pipeline.tables()["public", "t"]["events"] == 2 + 8999 + 2 + 1)
+
+    example = [
+        sys.executable,
+        Path(__file__).parent.parent / "examples/search_index.py",
+        tmp_path / "index.db",
+        "id",
+        "name",
+    ]
+    done = subprocess.run(
+        example, input=pipeline.must("tail", "t", "--json", "--no-follow"), text=True, capture_output=True
+    )
+    assert "is in the index" in done.stdout, done.stderr
+    with closing(sqlite3.connect(tmp_path / "index.db")) as index:
+        assert index.execute("select rowid from documents('fox')").fetchall() == [(1,)]
+        found = index.execute("select rowid, text from documents order by 1").fetchall()
+    assert found == database.run("select * from t order by 1").fetchall()

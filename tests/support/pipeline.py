@@ -102,7 +102,7 @@ class Pipeline:
         return self.client.request("GET", "/status")["pipelines"][0]
 
     def tables(self):
-        return {(table["schema"], table["table"]): table for table in self.status()["tables"]}
+        return {(table["schema"], table["table"]): table for table in self.status()["tables"] if not table["branch"]}
 
     def difference(self, table):
         if table["state"] != "STREAMING":

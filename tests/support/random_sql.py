@@ -86,17 +86,17 @@ class Playwright:
         if not tables:
             return "create_table", self.create_table(None)
         table = self.random.choice(tables)
-        choices = [self.insert] * 5 + [self.update] * 5 + [self.move_key, self.move_key, self.delete]
-        if ddl:
-            choices = [self.add_column] * 3 + [self.drop_column, self.rename_column] * 2
-            choices += [self.swap_columns, self.change_type, self.rename_table, self.swap_table, self.housekeep]
-            choices += [self.change_key, self.change_identity, self.change_enum, self.change_composite, self.truncate]
-            choices += [self.create_table if len(tables) < 3 else self.drop_table]
-            choices += (
-                [self.add_leaf, self.add_leaf, self.attach_leaf, self.remove_leaf] * 2 * self._is_partitioned(table)
-            )
-        make = self.random.choice(choices)
+        dml = [self.insert] * 5 + [self.update] * 5 + [self.move_key, self.move_key, self.delete]
+        make = self.random.choice(self._ddl(table, len(tables)) if ddl else dml)
         return make.__name__, make(table)
+
+    def _ddl(self, table, count):
+        choices = [self.add_column] * 3 + [self.drop_column, self.rename_column] * 2
+        choices += [self.swap_columns, self.change_type, self.rename_table, self.swap_table, self.housekeep]
+        choices += [self.change_key, self.change_identity, self.change_enum, self.change_composite, self.truncate]
+        choices += [self.create_table if count < 3 else self.drop_table]
+        leaves = [self.add_leaf, self.add_leaf, self.attach_leaf, self.remove_leaf]
+        return choices + leaves * 2 * self._is_partitioned(table)
 
     def _rows(self, query, *parameters):
         return self.connection.execute(query, parameters or None).fetchall()
