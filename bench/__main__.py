@@ -17,7 +17,7 @@ from bench.walbrook_system import Walbrook
 from bench.workloads.backlog import catch_up, stage_by_stage
 from bench.workloads.batches import apply_alone
 from bench.workloads.first_copy import first_copy, start_and_idle
-from bench.workloads.freshness import bank, many_tables, source_throughput
+from bench.workloads.freshness import bank, capture_cost, many_tables, source_throughput
 from bench.workloads.settings import table_settings
 
 _SYSTEMS = {kind.title.lower(): kind for kind in (Walbrook, Baseline)}
@@ -49,6 +49,7 @@ _WORKLOADS: dict[str, Callable[[Arena], Samples]] = {
     "table_settings": table_settings,
     "start_and_idle": start_and_idle,
     "source_throughput": source_throughput,
+    "capture_cost": capture_cost,
 }
 _QUICK = ("capture", "first_copy", "freshness")
 

@@ -19,15 +19,24 @@ WALBROOK = (sys.executable, "-P", "-m", "walbrook")
 class Walbrook(System):
     title = "Walbrook"
 
-    def __init__(self, services: Services, source: Connection) -> None:
+    def __init__(self, services: Services, source: Connection, capture: str = "logical") -> None:
         super().__init__(services, source)
+        self._capture = capture
         self.address = f"{LOOPBACK}:{free_port()}"
         self.client = Client(Settings.model_validate({}), self.address)
         self._control: ControlReader | None = None
 
     def _launch(self, command: str) -> Child:
         flags = [f"--kafka={self.services.kafka}", f"--name={self.name}", f"--listen={self.address}"]
-        words = [*WALBROOK, command, "--tables=public.*", f"--lake={self.lake}", "--state=state", *flags]
+        words = [
+            *WALBROOK,
+            command,
+            "--tables=public.*",
+            f"--lake={self.lake}",
+            "--state=state",
+            f"--capture={self._capture}",
+            *flags,
+        ]
         environment = os.environ | {"WALBROOK_SOURCE": self.services.dsn, "WALBROOK_HASH_KEY": self.name}
         return Child(command, words, self.home / f"{command}.log", env=environment, cwd=self.home)
 
@@ -54,3 +63,4 @@ class Walbrook(System):
             self._control.close()
             self._control = None
         super().close()
+        self.source.execute(f"drop schema if exists walbrook_queue_{self.name} cascade")

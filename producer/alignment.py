@@ -17,7 +17,7 @@ from producer.registry import Registry
 from schemas.lsn import Lsn
 from schemas.settings import Settings
 
-_TAKE = "select pg_current_snapshot()::text, pg_export_snapshot(), (extract(epoch from now()) * 1000000)::int8"
+_TAKE = "select pg_current_snapshot()::text, (extract(epoch from now()) * 1000000)::int8"
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,8 @@ class View:
 
     connection: Connection
     snapshot: Snapshot
-    exported: str
     taken_at: int  # in microseconds since 1970
     tables: Collection[int]  # for which it must be true
-    barrier: Lsn
 
 
 class Aligner:
@@ -37,24 +35,28 @@ class Aligner:
         self._settings = settings
         self._registry = registry
         self._connection: Connection | None = None
+        self._barrier: Lsn = 0
         self.view: View | None = None
+
+    def take_view(self, tables: Collection[int]) -> View:
+        connection = self._connection = self._connection or connect(self._settings.dsn, self._settings.stall_timeout)
+        connection.execute("begin isolation level repeatable read, read only")
+        snapshot, taken_at = one_row(connection, _TAKE)
+        self.view = View(connection, Snapshot.parse(snapshot), taken_at, tables)
+        return self.view
 
     def begin(self, tables: Collection[int]) -> View:
         """Call when the catalog has been read after every transaction that was sent."""
-        connection = self._connection = self._connection or connect(self._settings.dsn, self._settings.stall_timeout)
-        connection.execute("begin isolation level repeatable read, read only")
-        snapshot, exported, taken_at = one_row(connection, _TAKE)
-        self.view = View(
-            connection, Snapshot.parse(snapshot), exported, taken_at, tables, self._registry.fresh_barrier()
-        )
-        return self.view
+        view = self.take_view(tables)
+        self._barrier = self._registry.fresh_barrier()
+        return view
 
     def inspect(self, messages: Messages) -> Messages | None:
         """Call before the messages are sent. If the place is among them, gives them with it as their boundary."""
         if (view := self.view) is None:
             return None
         rows, hidden = messages.rows, view.snapshot.hides(messages.rows[:, XID])
-        is_past = max(messages.position or 0, *rows[-1:, LSN].tolist(), 0) >= view.barrier
+        is_past = max(messages.position or 0, *rows[-1:, LSN].tolist(), 0) >= self._barrier
         if not hidden.any():
             return messages if is_past else None
         first, followers = int(hidden.argmax()), self._registry.followers

@@ -13,8 +13,6 @@ from producer.postgres import Connection, codec_of, one_row
 from producer.source import Attribute, Heap, Listing, Name, PgType, Publication, Reading, SourceTable, UniqueIndex
 from schemas.kernel import Ints
 
-PUBLICATION_COMMENT = "Made by Walbrook"
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -45,6 +43,8 @@ class _Listed:
 
 
 class Catalog:
+    _also_stamped: tuple[str, ...] = ()
+
     def __init__(self, connection: Connection, publication: str) -> None:
         self._connection = connection
         self._publication = publication
@@ -80,6 +80,7 @@ class Catalog:
             roots = set(choose(listing))
             members = [oid for oid, root in listing.root_of.items() if root in roots]
             heaps, types = self._read_heaps({oid: lines[oid] for oid in members}, listing.publication)
+            heaps = {oid: self._as_captured(heap, listing.publication) for oid, heap in heaps.items()}
             if remember:
                 self._watched = [*members, *types.composite_relations]
                 self._stamp = self._take_stamp()
@@ -89,11 +90,14 @@ class Catalog:
                 tables[listing.root_of[oid]].heaps[oid] = heap
         return Reading(listing, tables, types.by_oid)
 
+    def _as_captured(self, heap: Heap, publication: Publication | None) -> Heap:
+        return heap
+
     def _rows(self, query: str, *parameters: Any) -> list[tuple[Any, ...]]:
         return self._connection.execute(query.encode(), parameters or None).fetchall()
 
     def _take_stamp(self) -> str:
-        query = catalog_sql.stamp(self._connection.info.server_version)
+        query = catalog_sql.stamp(self._connection.info.server_version, self._also_stamped)
         snapshot, stamp = one_row(self._connection, query, {"watched": self._watched})
         self.snapshot = Snapshot.parse(snapshot)
         return str(stamp)
@@ -109,7 +113,7 @@ class Catalog:
             oid,
             self._publication,
             stamp,
-            comment == PUBLICATION_COMMENT,
+            comment == catalog_sql.OUR_COMMENT,
             is_owned,
             sends_everything,
             sends_generated,

@@ -1,5 +1,8 @@
 """The catalog queries. None takes a lock on a user's table, so none waits behind a migration."""
 
+from collections.abc import Iterable
+
+OUR_COMMENT = "Made by Walbrook"
 _USER_TABLE = "relkind in ('r', 'p', 'f') and relpersistence <> 't'"
 
 LISTING = f"""
@@ -8,6 +11,7 @@ from pg_class c
 join pg_namespace n on n.oid = c.relnamespace
 left join pg_inherits i on c.relispartition and i.inhrelid = c.oid and not i.inhdetachpending
 where {_USER_TABLE} and n.nspname not in ('pg_catalog', 'information_schema')
+  and coalesce(obj_description(n.oid, 'pg_namespace'), '') <> '{OUR_COMMENT}'
 """
 SCHEMAS = "select nspname from pg_namespace where nspname !~ '^pg_' and nspname <> 'information_schema'"
 
@@ -65,7 +69,7 @@ from pg_type t where t.oid = any(%s::oid[])
 """
 
 
-def stamp(server_version: int) -> str:
+def stamp(server_version: int, more: Iterable[str]) -> str:
     """The snapshot, and a hash that moves with any catalog row that a reading depends on."""
     sources = [
         f"pg_class where {_USER_TABLE}",
@@ -77,6 +81,7 @@ def stamp(server_version: int) -> str:
         *(["pg_publication_namespace"] if server_version >= 150000 else []),
         "pg_attribute where attrelid = any(%(watched)s::oid[]) and attnum > 0",
         "pg_index where indrelid = any(%(watched)s::oid[])",
+        *more,
     ]
     hashes = ", ".join(f"(select sum(hashtextextended(concat(ctid, xmin), 0)) from {source})" for source in sources)
     return f"select pg_current_snapshot()::text, concat_ws(' ', {hashes})"

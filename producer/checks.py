@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
 
-from producer.catalog import Catalog
 from producer.postgres import Connection, connect, one_row
 from producer.rulings import Judge, require_sound
 from producer.selection import Selection, matching, require_match
 from producer.slots import find_slot
 from producer.source import Listing
+from producer.triggers.catalog import catalog_for
 from producer.vetting import incomplete_publication, statement
 from schemas.errors import UsageError, did_you_mean
 from schemas.names import parse_regex
@@ -19,6 +19,7 @@ from schemas.settings import Settings
 _OLDEST_VERSION = 140000
 # One for the stream, and one that exports a snapshot.
 _SLOTS_NEEDED = 2
+_OR_TRIGGERS = "If you cannot, give --capture trigger."
 
 _COLUMNS = """
 select concat_ws('.', nspname, relname, attname)
@@ -50,6 +51,10 @@ def check_source(settings: Settings, accepted: Collection[str] | None = None) ->
     with closing(connect(settings.dsn)) as connection:
         if connection.info.server_version < _OLDEST_VERSION:
             return [Finding(Severity.ERROR, "Walbrook needs PostgreSQL 14 or later: upgrade the server.")]
+        if one_row(connection, "select pg_is_in_recovery()")[0]:
+            return [Finding(Severity.ERROR, "The source is a standby: point --source at the primary.")]
+        if settings.by_triggers:
+            return list(_tables(connection, settings, accepted))
         findings = list(_server(connection, settings))
         findings += _role(connection, settings, can_try=all(each.severity is not Severity.ERROR for each in findings))
         return [*findings, *_slot(connection, settings), *_tables(connection, settings, accepted)]
@@ -60,11 +65,9 @@ def _server(connection: Connection, settings: Settings) -> Iterator[Finding]:
         return str(one_row(connection, "select current_setting(%s)", [name])[0])
 
     restart, reload = "then restart PostgreSQL.", "then SELECT pg_reload_conf();"
-    if one_row(connection, "select pg_is_in_recovery()")[0]:
-        yield Finding(Severity.ERROR, "The source is a standby: point --source at the primary.")
     if (level := setting("wal_level")) != "logical":
         cause = f"wal_level is {level}, too low for logical decoding"
-        yield _with_sql(Severity.ERROR, cause, "ALTER SYSTEM SET wal_level = logical", restart)
+        yield _with_sql(Severity.ERROR, cause, "ALTER SYSTEM SET wal_level = logical", f"{restart} {_OR_TRIGGERS}")
     others = {
         "max_replication_slots": "select count(*) from pg_replication_slots where slot_name <> %s and not temporary",
         "max_wal_senders": """select count(*) from pg_stat_replication where application_name <> 'walbrook'
@@ -103,7 +106,10 @@ def _role(connection: Connection, settings: Settings, *, can_try: bool) -> Itera
     if not may_replicate:
         role = connection.info.user
         yield _with_sql(
-            Severity.ERROR, f"The role {role} may not replicate", statement("ALTER ROLE {} REPLICATION", role)
+            Severity.ERROR,
+            f"The role {role} may not replicate",
+            statement("ALTER ROLE {} REPLICATION", role),
+            _OR_TRIGGERS,
         )
 
 
@@ -121,14 +127,18 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         excluded = {name.oid for name in matching(settings.exclude_tables, listing.roots.values())}
         return (named | {listing.root_of[oid] for oid in members if oid in listing.root_of}) - excluded
 
-    reading = Catalog(connection, settings.publication_name).read(chosen)
+    reading = catalog_for(settings, connection).read(chosen)
     publication, info = reading.listing.publication, connection.info
     if publication is None:
         if not settings.tables:
             yield Finding(Severity.ERROR, "No tables to follow: give --tables, such as --tables 'public.*'.")
         if not one_row(connection, "select has_database_privilege(current_database(), 'CREATE')")[0]:
             fix = statement("GRANT CREATE ON DATABASE {} TO {}", info.dbname, info.user)
-            yield _with_sql(Severity.ERROR, f"The role {info.user} may not create a publication", fix)
+            yield _with_sql(
+                Severity.ERROR,
+                f"The role {info.user} may not create a {'schema' if settings.by_triggers else 'publication'}",
+                fix,
+            )
     elif not publication.sends_everything and not publication.needs_mending:
         yield _with_sql(Severity.ERROR, *incomplete_publication(publication))
 

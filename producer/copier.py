@@ -7,6 +7,8 @@ A range goes to Kafka in one run and counts only whole, so a later snapshot can 
 that nobody touched between the snapshots is then read exactly once. Any other has an event from the first point on,
 which replaces whatever the copy has under its key. But an event may leave out a large value, which the copy must then
 have: so a heap with large values is read by key, where an update cannot move a row out of an unread range.
+
+Under triggers a snapshot has no exact position, and lies between the last cut and a barrier, like a resumed copy's.
 """
 
 import threading
@@ -29,6 +31,7 @@ from producer.limits import check_row_sizes
 from producer.postgres import (
     Connection,
     StoppingError,
+    barrier,
     connect,
     copy_out,
     copy_query,
@@ -44,6 +47,7 @@ from schemas.arrow_rows import range_writer, stored_schema
 from schemas.control import Range
 from schemas.events import MAX_MESSAGE_BYTES
 from schemas.kafka import Cluster
+from schemas.lsn import Lsn
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
@@ -100,6 +104,7 @@ class CopyRound(threading.Thread):
         settings: Settings,
         kafka: Cluster,
         jobs: list[CopyJob],
+        last_cut: Lsn,
         throttle: Throttle,
         lake_is_behind: Callable[[CopyJob], bool],
     ) -> None:
@@ -107,6 +112,7 @@ class CopyRound(threading.Thread):
         self.jobs = jobs
         self.stop = threading.Event()
         self._settings = settings
+        self._last_cut = last_cut
         self._throttle = throttle
         self._lake_is_behind = lake_is_behind
         self._sink = Sink(kafka, settings.stall_timeout, self.stop, for_copies=True)
@@ -138,17 +144,18 @@ class CopyRound(threading.Thread):
 
         settings = self._settings
         # Closing this drops the temporary slot; the snapshot lives on in those who imported it.
-        with closing(connect(settings.dsn, settings.stall_timeout, replication=True)) as exporter:
+        with closing(connect(settings.dsn, settings.stall_timeout, replication=not settings.by_triggers)) as exporter:
             (taken_at,) = one_row(exporter, "select (extract(epoch from now()) * 1000000)::int8")
-            point, snapshot = create_slot(settings, exporter, f"walbrook_copy_{new_id()}", self.stop, note_wait)
-            readers = SnapshotReaders(settings, snapshot)
+            if settings.by_triggers:
+                with exporter.transaction():
+                    readers = SnapshotReaders(settings, one_row(exporter, "select pg_export_snapshot()")[0])
+                first, last = self._last_cut, barrier(exporter)
+            else:
+                first, snapshot = create_slot(settings, exporter, f"walbrook_copy_{new_id()}", self.stop, note_wait)
+                last, readers = first, SnapshotReaders(settings, snapshot)
         for job in self.jobs:
-            job.point = point
-            job.progress = replace(
-                job.progress,
-                points=((job.progress.points or [point])[0], point),
-                taken_at=job.progress.taken_at or taken_at,
-            )
+            job.point, points = last, ((job.progress.points or [first])[0], last)
+            job.progress = replace(job.progress, points=points, taken_at=job.progress.taken_at or taken_at)
         return readers
 
     def _work_off(self, readers: SnapshotReaders) -> None:

@@ -9,6 +9,7 @@ from producer.follower import Follower
 from producer.topics import Topics
 from schemas.control import Ack
 from schemas.kafka import Cluster
+from schemas.lsn import Lsn
 from schemas.names import copy_topic
 from schemas.settings import Settings
 
@@ -29,7 +30,8 @@ class CopyRounds:
         self._rounds: list[CopyRound] = []
         self._trim_at: float | None = 0.0
 
-    def start_waiting(self, followers: Collection[Follower]) -> None:
+    def start_waiting(self, followers: Collection[Follower], lsn: Lsn) -> None:
+        """Call just before the cut at `lsn` is stored."""
         for each in self._rounds:
             if all(job.is_over for job in each.jobs):
                 each.stop.set()
@@ -44,7 +46,7 @@ class CopyRounds:
         tables = {job.id: follower.table.id for job, follower in zip(jobs, waiting, strict=True)}
         self._rounds.append(
             CopyRound(
-                self._settings, self._kafka, jobs, self._throttle, lambda job: self._is_ahead(job, tables[job.id])
+                self._settings, self._kafka, jobs, lsn, self._throttle, lambda job: self._is_ahead(job, tables[job.id])
             )
         )
         self._rounds[-1].start()

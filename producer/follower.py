@@ -68,6 +68,7 @@ class Follower:
         self.refusals: dict[int, Refusal] = {}
         self._publishing_problem: Problem | None = None
         self.copies = TableCopies(settings, self)
+        self.has_queued_keys = settings.by_triggers and position.held
         self.open_keys = load_keys(notes.open_keys or ())
         self._trusted_at = time.monotonic()
         self._acked_cut = 0
@@ -311,7 +312,9 @@ class Follower:
         if self.open_keys or self.notes.open_keys != ():
             stored = dump_keys(self.open_keys) if self.may_store_keys or not self.open_keys else None
             self.notes = replace(self.notes, open_keys=stored)
-        held = incomplete or self._in_doubt or lsn < self.notes.held_until or bool(self.open_keys)
+        held = (
+            incomplete or self._in_doubt or lsn < self.notes.held_until or bool(self.open_keys) or self.has_queued_keys
+        )
         if self.tally.events or held != self.position.held or _content(self.table) != _content(self._sealed):
             cut = Cut(self._clock.next_cut, lsn)
             self.position = self.tally.added_to(

@@ -35,8 +35,7 @@ def sign_of_restore(replication: Connection, state: ControlState, slot: Slot | N
     if state.pipeline is None or state.cut is None:
         return None
     was, now = state.pipeline.server, identify_server(replication)
-    copies = (copy for table in state.tables.values() for copy in table.live_copies.values())
-    reach = max([state.cut.lsn, *(copy.points[1] for copy in copies if copy.points)])
+    reach = _reach(state)
     if was and was.database_oid != now.database_oid:
         return "the database was dropped and made again"
     if was and was.timeline != now.timeline:
@@ -47,7 +46,16 @@ def sign_of_restore(replication: Connection, state: ControlState, slot: Slot | N
             return f"it left the pipeline's timeline at {format_lsn(fork)}, before the pipeline's {format_lsn(reach)}"
     elif was and was != now and slot is None:
         return "it has restarted without the slot, as a base backup does"
-    end = parse_lsn(one_row(replication, "select pg_current_wal_insert_lsn()::text")[0])
+    return sign_of_shorter_wal(replication, state)
+
+
+def _reach(state: ControlState) -> Lsn:
+    copies = (copy for table in state.tables.values() for copy in table.live_copies.values())
+    return max([state.cut.lsn if state.cut else 0, *(copy.points[1] for copy in copies if copy.points)])
+
+
+def sign_of_shorter_wal(connection: Connection, state: ControlState) -> str | None:
+    end, reach = parse_lsn(one_row(connection, "select pg_current_wal_insert_lsn()::text")[0]), _reach(state)
     return f"its WAL ends at {format_lsn(end)}, before the pipeline's {format_lsn(reach)}" if end < reach else None
 
 

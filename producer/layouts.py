@@ -43,8 +43,14 @@ class Layouts:
         self._url = settings.schema_registry
         self._registry = registry_client(settings)
         self.known = dict(stored)  # by header
+        self._made: dict[tuple[str, Shape], Layout] = {}
 
     def of(self, topic: str, shape: Shape) -> Layout:
+        if (topic, shape) not in self._made:
+            self._made[topic, shape] = self._make(topic, shape)
+        return self._made[topic, shape]
+
+    def _make(self, topic: str, shape: Shape) -> Layout:
         layout = Layout.of(
             Shape(tuple(Column(c.id, c.name, c.type, hashed=c.hashed) for c in shape.columns), shape.key)
         )

@@ -69,13 +69,14 @@ class Pins:
         if self._attempt is None or self._attempt.cut:
             return
         attempt, connection = self._attempt, self._attempt.request.connection
+        (exported,) = one_row(view.connection, "select pg_export_snapshot()")
         with attempt.request.lock:
             if attempt.request.outcome.cancelled():
                 return
             try:
                 connection.rollback()
                 connection.execute("begin isolation level repeatable read, read only")
-                connection.execute(sql.SQL("set transaction snapshot {}").format(view.exported))
+                connection.execute(sql.SQL("set transaction snapshot {}").format(exported))
                 attempt.view, attempt.exported = view, one_row(connection, "select pg_export_snapshot()")[0]
             except psycopg.Error as error:
                 attempt.request.outcome.set_exception(error)

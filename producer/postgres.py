@@ -47,6 +47,7 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "keepalives_count": 4,
 }
+LOCK_TIMEOUT = "1200ms"  # for DDL. Just over the default deadlock_timeout, after which an autovacuum gives way
 _REFUSALS = ("password", "does not exist", "pg_hba.conf", "permission denied", "not permitted", "must be superuser")
 _LIMITS = ("too many", "connection slots", "max_wal_senders")
 

@@ -1,18 +1,18 @@
-"""Changes the publication, and replica identities where the user asked for that. These may wait for locks, so they
-run beside the stream, which learns of the outcome from the catalog."""
+"""Changes the publication or the triggers, and replica identities where the user asked for that. These may wait for
+locks, so they run beside the stream, which learns of the outcome from the catalog."""
 
 import logging
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import psycopg
 from psycopg import errors
 
 from producer.follower import Follower
-from producer.postgres import Connection, connect, first_line, one_row
+from producer.postgres import LOCK_TIMEOUT, Connection, connect, first_line, one_row
 from producer.source import Listing, Name
 from producer.vetting import incomplete_publication, statement
 from schemas.errors import WalbrookError
@@ -21,14 +21,12 @@ from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Just over the default deadlock_timeout, after which an autovacuum gives way.
-_LOCK_TIMEOUT = "1200ms"
 _RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Change:
-    relation: Name | None  # None for the publication itself
+    relation: Name | None  # None unless it names a table
     sql: str
     adds: bool = False
 
@@ -87,7 +85,7 @@ class Publisher:
     def _run_all(self, changes: list[Change]) -> None:
         try:
             with closing(connect(self._settings.dsn, self._settings.stall_timeout)) as connection:
-                connection.execute("select set_config('lock_timeout', %s, false)", [_LOCK_TIMEOUT])
+                connection.execute("select set_config('lock_timeout', %s, false)", [LOCK_TIMEOUT])
                 for change in changes:
                     self._run(connection, change)
         except (WalbrookError, psycopg.OperationalError) as error:
@@ -98,7 +96,8 @@ class Publisher:
     def _run(self, connection: Connection, change: Change) -> None:
         relation = change.relation
         if relation is None:
-            connection.execute(change.sql.encode())
+            with suppress(errors.LockNotAvailable):
+                connection.execute(change.sql.encode())
             return
         earlier = self.problems.pop(relation.oid, None)
         try:
@@ -116,6 +115,8 @@ class Publisher:
             raise
         except psycopg.Error as error:
             cause, remedy = f"PostgreSQL refuses ({first_line(error)})", f"have its owner run {change.sql};"
+            if self._settings.by_triggers:
+                remedy = "let the role make triggers on the table."
             failures = earlier.failures + 1 if earlier else 1
             retry_at = time.time() + _RETRY_SECONDS
             self.problems[relation.oid] = Problem(Code.PUBLISHING_REFUSED, cause, remedy, failures, retry_at)

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from confluent_kafka import KafkaException
 
-from producer.catalog import Catalog
 from producer.follower import FIRST_COPY, Follower
 from producer.notes import HeapNotes, Notes
 from producer.paths import free_path, path_moves
 from producer.postgres import Connection, StoppingError, barrier, codec_of
 from producer.publishing import Change, plan_changes
 from producer.rules import Bindings
-from producer.rulings import Judge, Ruling, require_sound
+from producer.rulings import Judge, Place, Ruling, require_sound
 from producer.selection import Selection, matching, require_match
 from producer.source import Listing, Name, Reading
 from producer.spare_settings import keep_spare
 from producer.topics import Topics, has_shrunk, table_config
+from producer.triggers.catalog import catalog_for, plan_triggers
 from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
 from schemas.control_state import ControlState, load_record
@@ -53,7 +53,7 @@ class Registry:
         self.connection = connection
         self._topics = topics
         self._stop = stop
-        self._catalog = Catalog(connection, settings.publication_name)
+        self._catalog = catalog_for(settings, connection)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
         self.cut = cut
@@ -147,8 +147,11 @@ class Registry:
         self._catalog.forget()
 
     @property
-    def _places(self) -> dict[int, tuple[str, str]]:
-        return {key: (each.table.path, each.table.policy.shard) for key, each in self.followers.items()}
+    def _places(self) -> dict[int, Place]:
+        return {
+            key: (each.table.path, each.table.policy.shard, each.notes.has_target)
+            for key, each in self.followers.items()
+        }
 
     def _names(self) -> dict[int, Name]:
         return {key: Name(each.table.oid, each.table.schema, each.table.name) for key, each in self.followers.items()}
@@ -239,7 +242,8 @@ class Registry:
     def _observe(self, reading: Reading) -> None:
         listing = reading.listing
         if listing.publication is None:
-            cause = f"The publication {self._settings.publication_name} was dropped"
+            what = "queue" if self._settings.by_triggers else f"publication {self._settings.publication_name}"
+            cause = f"The {what} was dropped"
             raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
         rulings = self.judge.rule_on(reading, self.selection, self._places)
         self._keep_bindings(listing, rulings.values())
@@ -251,7 +255,7 @@ class Registry:
         unpublished = {
             ruling.source.root.name
             for key, ruling in rulings.items()
-            if _was_unpublished(self.followers[key], ruling, listing)
+            if not self._settings.by_triggers and _was_unpublished(self.followers[key], ruling, listing)
         }
         self.selection = self.selection.with_rules(list(map(str, unpublished)), False)
         for key, ruling in rulings.items():
@@ -265,7 +269,10 @@ class Registry:
             for heap in follower.heaps:
                 self.by_heap.setdefault(heap, []).append(follower)
 
-        self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
+        if self._settings.by_triggers:
+            self.changes = plan_triggers(listing, self.followers.values())
+        else:
+            self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         published = self.selection.published.intersection(listing.publication.rows)
         self.selection = replace(self.selection, published=published | added)

@@ -1,6 +1,7 @@
 """A table's status, as far as the control topic tells it."""
 
 import time
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from producer.progress import applied_lsn, problem_of, state_of
@@ -46,7 +47,9 @@ def table_status(settings: Settings, table: Table, control: ControlState) -> Tab
         mode=table.policy.mode,
         shard=table.policy.shard or None,
         settings=table.settings,
-        touches=[TouchStatus(id=each.id, rows=each.rows, sent=each.sent, error=each.error) for each in table.touches],
+        touches=list(map(TouchStatus.of, table.touches)),
+        touched_lsn=format_lsn(table.touched_until),
+        last_sync=datetime.fromtimestamp(ack.committed_at, UTC) if ack and ack.committed_at else None,
         state=state_of(table, control),
         path=current.path if current else f"{settings.lake or '<lake>'}/{table.path}",
         topic=table.topic,

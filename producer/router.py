@@ -34,7 +34,7 @@ from producer.registry import Registry
 from producer.routes import Route, Writer
 from producer.sink import Sink, into_pieces
 from producer.topics import Topics
-from schemas.events import MAX_MESSAGE_BYTES, Layout, write_avro
+from schemas.events import MAX_MESSAGE_BYTES, write_avro
 from schemas.kernel import Ints
 
 type _Written = tuple[Ints, Encoded]  # one heap's changes
@@ -62,12 +62,10 @@ class Router:
             if row[KIND] == RELATION:
                 self._relations[int(row[OID])] = parse_relation(messages.body(row), self._registry.codec or "utf-8"), {}
             else:
-                # The cut carries it for a mirror. The event tells the other modes, and other consumers.
                 for oid in parse_truncate(messages.body(row)):
                     for route in self._routes(oid):
-                        layout = route.writer(self._layouts, int(row[LSN])).layout
-                        route.follower.truncate(oid, (int(row[LSN]), int(row[ORDINAL])))
-                        self._send_to_all(route.follower, layout, "truncate", oid, row)
+                        route.writer(self._layouts, int(row[LSN]))  # its Relation message counts, rows or none
+                        self.send_truncate(route.follower, oid, row)
         self._send_changes(messages.text, rows[start:])
 
     def send_read_rows(self, follower: Follower, encoder: Encoder, text: bytearray, lines: Ints, kinds: Ints) -> None:
@@ -79,8 +77,12 @@ class Router:
         self._produce(follower, heaps)
 
     def send_marker(self, follower: Follower, operation: str, facts: Ints) -> None:
-        layout = self._layouts.of(follower.table.topic, follower.table.shape)
-        self._send_to_all(follower, layout, operation, follower.table.oid, facts)
+        self._send_to_all(follower, operation, follower.table.oid, facts)
+
+    def send_truncate(self, follower: Follower, oid: int, facts: Ints) -> None:
+        """The cut carries it for a mirror. The event tells the other modes, and other consumers."""
+        follower.truncate(oid, (int(facts[LSN]), int(facts[ORDINAL])))
+        self._send_to_all(follower, "truncate", oid, facts)
 
     def _routes(self, oid: int) -> Iterator[Route]:
         for follower in self._registry.by_heap.get(oid, ()):
@@ -182,8 +184,9 @@ class Router:
             for piece in into_pieces(value):
                 self._sink.send(topic, key, piece)
 
-    def _send_to_all(self, follower: Follower, layout: Layout, operation: str, oid: int, facts: Ints) -> None:
+    def _send_to_all(self, follower: Follower, operation: str, oid: int, facts: Ints) -> None:
         """An event with no row, on every partition."""
+        layout = self._layouts.of(follower.table.topic, follower.table.shape)
         lsn, ordinal, xid, commit_time = facts[[LSN, ORDINAL, XID, COMMIT_TIME]].tolist()
         event = {"epoch": self._epoch, "relation_oid": oid, "op": operation, "lsn": lsn, "ordinal": ordinal}
         event |= {"xid": xid, "commit_time": commit_time, "old": None, "new": None, "unchanged": []}

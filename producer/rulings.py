@@ -21,7 +21,7 @@ from schemas.table_settings import SHARD_BY_SUFFIX, TableSettings, by_branch
 
 _PARTITION_KINDS = (*INTEGERS, Kind.BOOLEAN, Kind.DATE, Kind.STRING)
 
-type Place = tuple[str, str]  # a lake table's path, and a shard in it
+type Place = tuple[str, str, bool]  # a lake table's path, a shard in it, and whether `target` chose it
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Judge:
     def rule_on(self, reading: Reading, selection: Selection, places: Mapping[int, Place]) -> dict[int, Ruling]:
         """By the tables' ids. `places` are those that they have now, which no other table can take from them."""
         info, rulebook = self._connection.info, Rulebook(self._settings, selection.sections)
-        access = Access(info.user, info.server_version, reading.listing.publication)
+        access = Access(info.user, info.server_version, reading.listing.publication, self._settings.by_triggers)
         taken, rulings = {(name.schema, name.name) for name in reading.listing.roots.values()}, {}
         for oid, table in reading.tables.items():
             rules, verdict = (
@@ -104,6 +104,11 @@ class Judge:
             key = pipeline.hash_secret if own.hash else b""
         except UsageError as error:
             fault = str(error)
+        if pipeline.by_triggers and policy.mode.keeps_every_change:
+            cause = (
+                f"The mode {policy.mode} of {table.root.name} needs every version of a row, which triggers do not give"
+            )
+            fault = f"{cause}: use mirror or soft_delete, or logical capture."
         builder = ShapeBuilder(table, reading.types, verdict.key, types, hidden, hashed, key)
         ruling = Ruling(table, branch, own, rules, verdict, builder, policy, is_private=is_private)
         if fault := fault or next(_faults(ruling), None):
@@ -182,12 +187,12 @@ def _clashes(rulings: Mapping[int, Ruling], places: Mapping[int, Place]) -> Iter
     def place_of(key: int) -> Place:
         ruling, name = rulings[key], rulings[key].source.root.name
         if ruling.target_path:
-            return ruling.target_path, ruling.policy.shard
-        return places[key] if key in places and not places[key][1] else (lake_path(name.schema, name.name), "")
+            return ruling.target_path, ruling.policy.shard, True
+        return places[key] if key in places and not places[key][2] else (lake_path(name.schema, name.name), "", False)
 
     holders: dict[str, dict[str, Ruling]] = {}
     for key in sorted(rulings, key=lambda key: (places.get(key) != place_of(key), bool(rulings[key].target_path))):
-        ruling, (path, shard) = rulings[key], place_of(key)
+        ruling, (path, shard, _) = rulings[key], place_of(key)
         shards = holders.setdefault(path.casefold(), {})
         rival = shards.get(shard) or shards.get("") or (None if shard else next(iter(shards.values()), None))
         if rival and (rival.target_path or ruling.target_path) and not ruling.fault:
@@ -198,7 +203,7 @@ def _clashes(rulings: Mapping[int, Ruling], places: Mapping[int, Place]) -> Iter
                     f"{rival} and {ruling} would both write {place}: give each a `shard` or `target` of its own."
                 ),
             )
-        elif not ruling.fault or places.get(key) == (path, shard):
+        elif not ruling.fault or places.get(key) == place_of(key):
             shards[shard] = ruling
 
 

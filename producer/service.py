@@ -16,9 +16,12 @@ from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
 from producer.registry import Registry
 from producer.reporting import table_status
-from producer.setup import Setup
+from producer.slot_origin import SlotOrigin
 from producer.stream import Command, Desk, Stream
 from producer.touches import Choice, choose_rows, new_touch_id, touch_file
+from producer.triggers.origin import QueueOrigin
+from producer.triggers.stream import QueueStream
+from producer.wal_stream import WalStream
 from schemas.control import Touch
 from schemas.control_state import ControlState
 from schemas.errors import UnreachableError, UsageError
@@ -78,8 +81,7 @@ class Producer:
             stream, settings = None, self.settings.model_copy(update={"stall_timeout": patience})
             try:
                 with ExitStack() as stack:
-                    setup = Setup(settings, self._kafka, self._desk.stop, self._note_wait, skips_wal=skips_wal)
-                    stream = Stream(settings, self._kafka, setup, self._desk, stack)
+                    stream = self._open(settings, stack, skips_wal=skips_wal)
                     stream.mirror.wait_for(_shows_cut(stream.cut_number), 30)
                     self._stream, self.problem, self.waiting, skips_wal = stream, None, None, False
                     self.started.set()
@@ -98,6 +100,13 @@ class Producer:
                 self.problem, self.waiting = backoff.problem, None
                 trace = error if problem.code is Code.UNEXPECTED else None
                 log.warning("%s Trying again in %.1f s.", problem, backoff.seconds_left, exc_info=trace)
+
+    def _open(self, settings: Settings, stack: ExitStack, *, skips_wal: bool) -> Stream:
+        connection = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
+        if settings.by_triggers:
+            return QueueStream(settings, self._kafka, QueueOrigin(settings, connection), self._desk, stack)
+        origin = SlotOrigin(settings, connection, self._desk.stop, self._note_wait, skips_wal=skips_wal)
+        return WalStream(settings, self._kafka, origin, self._desk, stack)
 
     def _unless_final(self, error: Exception) -> Problem:
         problem = diagnose(error)
@@ -164,7 +173,9 @@ class Producer:
             for key in touches.keys() & registry.followers.keys():
                 table = registry.followers[key].table
                 earlier = (each for each in table.touches if not each.error and each.id != touch_id)
-                registry.followers[key].table = replace(table, touches=(*earlier, touches[key]))
+                registry.followers[key].table = replace(
+                    table, touches=(*earlier, replace(touches[key], since=registry.cut.lsn))
+                )
 
         self._command(action, seconds)
         return touches
@@ -178,13 +189,7 @@ class Producer:
 
         self._command(action, seconds)
 
-    def pause(self, patterns: Sequence[str], seconds: float) -> None:
-        self._set_paused(patterns, True, seconds)
-
-    def resume(self, patterns: Sequence[str], seconds: float) -> None:
-        self._set_paused(patterns, False, seconds)
-
-    def _set_paused(self, patterns: Sequence[str], paused: bool, seconds: float) -> None:
+    def set_paused(self, patterns: Sequence[str], paused: bool, seconds: float) -> None:
         def action(registry: Registry) -> None:
             for follower in registry.named(patterns):
                 follower.table = replace(follower.table, paused=paused)

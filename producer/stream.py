@@ -1,4 +1,4 @@
-"""The producer's main loop: read, encode, send, cut, confirm.
+"""What the producer's loop does under either kind of capture: run commands, cut, and confirm.
 
 A cut is written only between transactions, after a reading of the catalog that is newer than its position, and after
 Kafka has taken every event before it. All state is stored with cuts. So a new producer resumes exactly at the last
@@ -8,6 +8,7 @@ cut, and whatever an old one sent after it lies outside its epoch.
 import queue
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -20,18 +21,15 @@ from producer.alignment import Aligner, View
 from producer.copy_rounds import CopyRounds
 from producer.layouts import Layouts
 from producer.mirror import Mirror
-from producer.pgoutput import XID, Messages, Scanner
 from producer.pins import PinRequest, Pins
-from producer.postgres import connect
 from producer.progress import confirmable_lsn
 from producer.publishing import Publisher
 from producer.registry import Registry
-from producer.replication import ReplicationStream
 from producer.rereading import Rereader
 from producer.router import Router
-from producer.setup import Setup
+from producer.row_reader import RowReader
+from producer.setup import Origin, prepare
 from producer.sink import Sink
-from producer.slots import find_slot
 from producer.topics import Topics, has_shrunk, topic_changed
 from schemas.control import Cut
 from schemas.errors import UsageError
@@ -39,7 +37,6 @@ from schemas.kafka import Cluster
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import control_topic, copy_topic
-from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
 _IDLE_CUT_SECONDS = 1.0
@@ -66,15 +63,14 @@ class Desk:
     has_slot: threading.Event = field(default_factory=threading.Event)
 
 
-class Stream:
+class Stream(ABC):
     """One epoch of the producer. Any error ends it; the next one starts from what is stored."""
 
-    def __init__(self, settings: Settings, kafka: Cluster, setup: Setup, desk: Desk, stack: ExitStack) -> None:
+    def __init__(self, settings: Settings, kafka: Cluster, origin: Origin, desk: Desk, stack: ExitStack) -> None:
         self._settings = settings
         self._desk = desk
         self._topics = Topics(kafka, settings.replication_factor)
-        connection = stack.enter_context(closing(connect(settings.dsn, settings.stall_timeout)))
-        start = setup.prepare(self._topics, connection)
+        connection, start = origin.connection, prepare(settings, kafka, self._topics, origin)
         desk.has_slot.set()
         self._pipeline, self._writer = start.pipeline, start.writer
         self.confirmed = start.confirmed
@@ -87,8 +83,8 @@ class Stream:
         self._copies = stack.enter_context(closing(CopyRounds(settings, kafka, self._topics, self.mirror.ack_of)))
         self._pins = stack.enter_context(closing(Pins(desk.pin_requests, self._registry)))
         self._aligner = stack.enter_context(closing(Aligner(settings, self._registry)))
-        self._rereader = Rereader(settings, self._registry, self._router, desk.stop)
-        self._uncut_bytes = 0
+        self._reader = RowReader(self._router, connection, desk.stop)
+        self._rereader = Rereader(settings, self._registry, self._router, self._reader)
         self._cut_at = self._audited_at = time.monotonic()
         self._urgent_until: Lsn = 0
         self.received = start.cut.lsn
@@ -96,14 +92,7 @@ class Stream:
         self._registry.refresh(np.empty(0, np.int64))
         self._registry.mend_gaps(start.gap)
         # The epoch must be stored before any event carries its number.
-        self._cut(Scanner(start.cut.lsn).scan(bytearray(), []))
-        self._replication = stack.enter_context(
-            closing(ReplicationStream(settings, connection, start.cut.lsn, desk.stop))
-        )
-        # The server would skip to the slot's position without a word.
-        if (slot := find_slot(connection, settings.slot_name)) and slot.confirmed > start.cut.lsn:
-            cause = f"Someone moved the slot {settings.slot_name}"
-            raise Problem(Code.STREAM_BROKEN, cause, "let nothing else read it; every table is copied again.").error()
+        self._cut(start.cut.lsn, np.empty(0, np.int64), lambda: None)
 
     @property
     def cut_number(self) -> int:
@@ -113,69 +102,48 @@ class Stream:
     def has_advanced(self) -> bool:
         return self._registry.cut.lsn > self._pipeline.epochs[-1].start
 
+    @abstractmethod
     def run(self) -> None:
-        interval, turn_at = self._settings.cut_interval, time.monotonic()
-        while not self._desk.stop.is_set():
-            messages = self._replication.read(turn_at)
-            self._uncut_bytes += len(messages.text)
-            self.received = max(self.received, messages.position or 0)
-            is_time = time.monotonic() >= turn_at
-            if is_time:
-                turn_at = time.monotonic() + interval
-            if aligned := self._aligner.inspect(messages):
-                self._cut(aligned, self._aligner.view)
-                self._aligner.end()
-            elif messages.position is not None and (
-                self._uncut_bytes >= self._settings.cut_size or (is_time and self._has_news(messages))
-            ):
-                self._cut(messages)
-            else:
-                self._registry.cover(_xids(messages))
-                self._router.send(messages, messages.rows)
-            self._pins.advance(self.mirror.state)
-            self._align_if_wanted()
-            if is_time:
-                self._confirm()
-                self._audit()
+        """Until it is asked to stop."""
 
-    def _align_if_wanted(self) -> None:
-        if self._aligner.view:
-            return
-        pinned, reread = self._pins.wanted_tables, self._rereader.wanted_tables
-        if pinned is not None or reread:
-            self._pins.share(self._aligner.begin(reread.union(pinned or ())))
-        elif time.monotonic() > self._cut_at + _IDLE_CUT_SECONDS / 2:
-            self._aligner.close()
+    @abstractmethod
+    def _confirm(self, lsn: Lsn) -> None:
+        """Lets the source forget the changes before this position."""
 
-    def _has_news(self, messages: Messages) -> bool:
+    def _before_storing(self, lsn: Lsn) -> None:  # noqa: B027
+        pass
+
+    def _has_news(self, lsn: Lsn | None) -> bool:
+        """Whether a cut is due although there are no new events."""
         registry = self._registry
-        if len(messages.rows) or self._router.has_uncut_changes or not self._desk.commands.empty():
+        if not self._desk.commands.empty():
             return True
         if self._pins.is_cut_due(self.mirror.state) or registry.cut.keeps_history != bool(self._desk.history_readers):
             return True
-        if any(each.is_busy(self.mirror.ack_of(oid)) for oid, each in registry.followers.items()):
+        if any(each.is_busy(self.mirror.ack_of(key)) for key, each in registry.followers.items()):
             return True
         if time.monotonic() < self._cut_at + _IDLE_CUT_SECONDS and registry.cut.lsn >= self._urgent_until:
             return False
         has_chores = bool(registry.changes) or registry.is_recheck_due or self._copies.is_trim_due
-        return has_chores or messages.position != registry.cut.lsn
+        return has_chores or lsn != registry.cut.lsn
 
-    def _cut(self, messages: Messages, view: View | None = None) -> None:
-        """`view` is true just at this cut."""
-        assert messages.position is not None
+    def _cut(self, lsn: Lsn, xids: Ints, send: Callable[[], None], view: View | None = None) -> None:
+        """`send` sends the last events before `lsn`, of these transactions. `view` is true just there."""
         registry = self._registry
-        ended = [
-            (follower, job) for follower in registry.followers.values() for job in follower.copies.jobs if job.is_over
-        ]
+        ended = [(each, job) for each in registry.followers.values() for job in each.copies.jobs if job.is_over]
         results = self._run_commands()
         try:
-            registry.refresh(_xids(messages))
-            self._router.send(messages, messages.rows[: messages.complete])
+            registry.refresh(xids)
             if view:
-                self._rereader.send(view, messages.position)
+                self._reader.begin(view, lsn)
+            send()
+            if view and lsn > registry.cut.lsn:
+                self._rereader.send(view.tables, lsn)
+                registry.refresh(xids)  # a type's labels and fields are read as they are now, under any snapshot
             for follower, job in ended:
                 follower.copies.take_result(job, registry.next_cut)
-            self._store(messages.position, view)
+            self._before_storing(lsn)
+            self._store(lsn, view)
         except BaseException:
             for command, _ in results:
                 self._desk.commands.put(command)
@@ -185,8 +153,7 @@ class Stream:
         self._publisher.pursue(registry.changes)
         self._rereader.sweep()
         self._copies.trim(registry.followers.values())
-        self._cut_at, self._uncut_bytes = time.monotonic(), 0
-        self._router.send(messages, messages.rows[messages.complete :])
+        self._cut_at = time.monotonic()
 
     def _run_commands(self) -> list[tuple[Command, Any]]:
         results = []
@@ -213,7 +180,7 @@ class Stream:
                 follower.table = replace(follower.table, pipeline_paused=self._desk.is_paused)
             follower.settle(lsn)
             follower.note_problems(self._publisher.problems)
-        self._copies.start_waiting(followers.values())
+        self._copies.start_waiting(followers.values(), lsn)
         self._sink.flush()
         offsets = self._topics.end_offsets([each.table.topic for each in followers.values() if each.tally.events])
         for follower in followers.values():
@@ -247,13 +214,9 @@ class Stream:
         self._topics.audit(ends | {control_topic(name): (self._writer.end_offset,), copy_topic(name): ()})
         self._audited_at = time.monotonic()
 
-    def _confirm(self) -> None:
+    def _tend(self) -> None:
         lsn = confirmable_lsn(self.mirror.state, self._settings.max_held_wal)
         # The mirror may still show cuts that Kafka has since lost.
-        if self.confirmed < lsn <= self._registry.cut.lsn:
-            self._replication.confirm(lsn)
-            self.confirmed = lsn
-
-
-def _xids(messages: Messages) -> Ints:
-    return messages.rows[:, XID]
+        self.confirmed = max(self.confirmed, lsn) if lsn <= self._registry.cut.lsn else self.confirmed
+        self._confirm(self.confirmed)
+        self._audit()

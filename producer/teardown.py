@@ -12,6 +12,9 @@ from producer.setup import identify_source, store_without_cut, stored_state
 from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
 from producer.topics import Topics
+from producer.triggers.catalog import TriggerCatalog
+from producer.triggers.objects import drop_all
+from producer.triggers.origin import claim_queue
 from producer.vetting import statement
 from schemas.control_state import ControlState
 from schemas.errors import UsageError
@@ -36,26 +39,28 @@ def own_topics(name: str, state: ControlState) -> set[str]:
 def plan_removals(settings: Settings, kafka: Cluster | None, *, if_claimed: bool = False) -> list[Removal]:
     """Without `kafka`, only what is in PostgreSQL. With `if_claimed`, only what the control topic calls ours."""
     state = stored_state(kafka, settings.name) if kafka else ControlState()
-    removals = (
-        _claimed_removals(settings, state, unpublishes=True)
-        if if_claimed or state.pipeline
-        else _slot_removals(settings) + _publishing_removals(settings, state)
-    )
+    if if_claimed or state.pipeline:
+        removals = _claimed_removals(settings, state, unpublishes=True)
+    else:
+        removals = _slot_removals(settings) + _publishing_removals(settings, state) + _queue_removals(settings)
     if kafka and (own := sorted(own_topics(settings.name, state) & list_topics(kafka))):
         removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
     return removals
 
 
-def has_claims(state: ControlState) -> bool:
+def _has_claims(state: ControlState) -> bool:
     return bool(state.pipeline or Selection.stored_in(state).published)
 
 
-def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
+def reset(name: str, log_in: Callable[[], Settings], kafka: Cluster, *, for_good: bool) -> None:
     """Frees the slot and forgets the position, so that a later start copies every table. The topics stay.
 
-    `for_good` also undoes the publishing, and forgets the choice of tables.
+    `for_good` also undoes the publishing, and forgets the choice of tables. One that never ran needs no login.
     """
-    state = stored_state(kafka, settings.name)
+    state = stored_state(kafka, name)
+    if not _has_claims(state):
+        return
+    settings = log_in()
     for removal in _claimed_removals(settings, state, unpublishes=for_good):
         removal.carry_out()
     selection = reduce(Selection.after_leaving, state.tables.values(), Selection.stored_in(state))
@@ -69,8 +74,10 @@ def reset(settings: Settings, kafka: Cluster, *, for_good: bool) -> None:
 
 def _claimed_removals(settings: Settings, state: ControlState, *, unpublishes: bool) -> list[Removal]:
     settings = _as_stored(settings, state)
+    if settings.by_triggers:
+        return _queue_removals(settings) if state.pipeline else []
     removals = _slot_removals(settings) if state.pipeline else []
-    return removals + (_publishing_removals(settings, state) if unpublishes and has_claims(state) else [])
+    return removals + (_publishing_removals(settings, state) if unpublishes and _has_claims(state) else [])
 
 
 def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
@@ -78,6 +85,8 @@ def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
     state = stored_state(kafka, settings.name)
     if state.cut is None:
         raise UsageError("The pipeline has no position yet: let it run first.")
+    if settings.by_triggers:
+        raise UsageError("A queue has no positions to skip to: reset the pipeline to copy everything again.")
     if lsn < state.cut.lsn:
         raise UsageError(f"The pipeline is at {state.cut.lsn}, and cannot go back: reset it to copy everything again.")
     settings = _as_stored(settings, state)
@@ -91,7 +100,9 @@ def skip_to(settings: Settings, kafka: Cluster, lsn: Lsn) -> None:
 def _as_stored(settings: Settings, state: ControlState) -> Settings:
     """Raises an error if the source is not the pipeline's."""
     if state.pipeline:
-        settings = settings.model_copy(update={"slot": state.pipeline.slot, "publication": state.pipeline.publication})
+        settings = settings.model_copy(
+            update={name: getattr(state.pipeline, name) for name in ("slot", "publication", "capture")}
+        )
         identify_source(settings, state)
     return settings
 
@@ -102,6 +113,19 @@ def _slot_removals(settings: Settings) -> list[Removal]:
         if slot and (slot.plugin, slot.database) == ("pgoutput", connection.info.dbname):
             return [Removal(f"the replication slot {settings.slot_name}", partial(_drop_slot, settings))]
     return []
+
+
+def _queue_removals(settings: Settings) -> list[Removal]:
+    with closing(connect(settings.dsn)) as connection:
+        queue = TriggerCatalog(connection, settings.queue_schema).listing().publication
+    described = f"the schema {settings.queue_schema}, with its queue and the triggers that fill it"
+    return [Removal(described, partial(_drop_queue, settings))] if queue else []
+
+
+def _drop_queue(settings: Settings) -> None:
+    with closing(connect(settings.dsn)) as connection:
+        claim_queue(connection, settings.queue_schema)
+        drop_all(connection, settings.queue_schema)
 
 
 def _publishing_removals(settings: Settings, state: ControlState) -> list[Removal]:

@@ -13,6 +13,7 @@ class Access:
     role: str
     server_version: int
     publication: Publication | None
+    by_triggers: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
         return Refusal(
             f"{name} is unlogged, so its changes are in no WAL", statement("ALTER TABLE {} SET LOGGED", table)
         )
+    if access.by_triggers and (not key or _key_names(heap) != key):
+        cause = f"{name} has no key{' in common with the other partitions' * bool(heap.key_index)}, which triggers need"
+        return Refusal(cause, advice="give it a primary key.")
     if heap.identity != "f" and (not key or _key_names(heap) != key):
         return _identity_refusal(heap, key)
     unsent = [column.name for column in heap.attributes if column.generated and not column.published]
@@ -99,16 +103,18 @@ def _refusal(heap: Heap, key: frozenset[str], access: Access) -> Refusal | None:
             statement("ALTER PUBLICATION {} ADD TABLE ONLY {}", publication.name, table),
         )
     if not heap.membership and not heap.is_owned:
-        cause = f"Only its owner can publish {name}"
+        cause = f"Only its owner can {'put triggers on' if access.by_triggers else 'publish'} {name}"
         if heap.ordinary_owner:
             return Refusal(cause, statement("GRANT {} TO {}", heap.ordinary_owner, access.role))
         return Refusal(cause, statement("ALTER TABLE {} OWNER TO {}", table, access.role))
     if not heap.is_readable:
         fix = statement("GRANT USAGE ON SCHEMA {0} TO {1}; GRANT SELECT ON {2} TO {1}", name.schema, access.role, table)
-        return Refusal(f"The role cannot read {name}", fix, only_for_copy=True)
+        return Refusal(f"The role cannot read {name}", fix, only_for_copy=not access.by_triggers)
     if heap.has_row_security:
         fix = statement("ALTER ROLE {} BYPASSRLS", access.role)
-        return Refusal(f"Row security would hide rows of {name} from the copy", fix, only_for_copy=True)
+        return Refusal(
+            f"Row security would hide rows of {name} from the copy", fix, only_for_copy=not access.by_triggers
+        )
     return None
 
 

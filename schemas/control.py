@@ -38,6 +38,7 @@ class Pipeline:
     publication: str
     epochs: tuple[Epoch, ...] = ()
     server: Server | None = None
+    capture: str = "logical"
 
     def has_lost(self, cut: int) -> bool:
         """Whether Kafka lost this cut, so that the pipeline went on from an earlier one."""
@@ -138,6 +139,7 @@ class Touch:
     id: int  # the xid of its events, which is negative
     rows: int
     key: tuple[int, ...]  # the table's, when the rows were chosen
+    since: Lsn = 0  # the position at which it was asked for
     sent: int = 0
     offset: int | None = None  # in that file; None before its start marker
     error: str | None = None
@@ -169,6 +171,7 @@ class Table:
     unbroken_since: int = 0  # the cut after which its events tell every change, whatever copies were made since
     settings: dict[str, Any] = field(default_factory=dict)  # for status
     touches: tuple[Touch, ...] = ()
+    touched_until: Lsn = 0  # where the last one ended
 
     def __str__(self) -> str:
         return feed_label(self.schema, self.name, self.branch)
@@ -216,6 +219,7 @@ class Ack:
     broken_generation: int | None = None  # asks the producer to replace this generation
     broken_because: str | None = None
     size: int = 0  # of the events
+    committed_at: float | None = None  # in seconds since 1970
 
 
 @dataclass(frozen=True)

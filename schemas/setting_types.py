@@ -89,6 +89,7 @@ def _kafka_options(options: dict[str, SecretStr]) -> dict[str, SecretStr]:
 
 
 _Listed = BeforeValidator(lambda value: split_patterns(value) if isinstance(value, str) else value)
+AnyCase = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 JsonText, Pairs = BeforeValidator(_from_json), BeforeValidator(_options)
 
 Address = Annotated[str, AfterValidator(_address)]

@@ -42,6 +42,9 @@ class PipelineSettings(BaseModel):
     )
     hash_key: SecretStr | None = Field(None, description="The secret of at least 16 characters behind `hash`.")
     first_copy: bool = Field(True, alias="copy", description="Copy the rows that a table has when it joins.")
+    capture: Annotated[Literal["logical", "trigger"], kinds.AnyCase] = Field(
+        "logical", description="How changes are found: logical (replication), or trigger where that is not to be had."
+    )
     publication: str | None = Field(
         None, min_length=1, description="The publication to make or adopt. Default: the pipeline's name."
     )
@@ -97,7 +100,9 @@ class Settings(TuningSettings):
         "Default: ~/.local/state/walbrook/NAME.",
     )
     until_caught_up: bool = Field(False, description="Exit once the lake has all that was committed at the start.")
-    log_format: Literal["text", "json"] = Field("text", description="The form of the log: text or json.")
+    log_format: Annotated[Literal["text", "json"], kinds.AnyCase] = Field(
+        "text", description="The form of the log: text or json."
+    )
 
     kafka: kinds.Brokers | None = Field(
         None, description="HOST:PORT of your Kafka, or several with commas between. Default: a local node."
@@ -200,6 +205,14 @@ class Settings(TuningSettings):
     @property
     def publication_name(self) -> str:
         return self.publication or self.name.replace("-", "_")
+
+    @property
+    def by_triggers(self) -> bool:
+        return self.capture == "trigger"
+
+    @property
+    def queue_schema(self) -> str:
+        return f"walbrook_queue_{self.name}"
 
     @property
     def table_topic_prefix(self) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, computed_field
 
-from schemas.lsn import Lsn, parse_lsn
+from schemas.control import Touch
+from schemas.lsn import Lsn, format_lsn, parse_lsn
 from schemas.names import display_name, feed_label
 from schemas.policy import Mode
 from schemas.problems import Code, ErrorClass, Problem
@@ -58,8 +59,13 @@ class CopyStatus(BaseModel):
 class TouchStatus(BaseModel):
     id: int = Field(description="The `xid` of its events and markers, which is negative.")
     rows: int = Field(description="The rows that it chose.")
+    since_lsn: str = Field(description="The position at which it was asked for.")
     sent: int = Field(description="Those that are in Kafka.")
     error: str | None = Field(description="Why it was given up.")
+
+    @classmethod
+    def of(cls, touch: Touch) -> TouchStatus:
+        return cls(id=touch.id, rows=touch.rows, since_lsn=format_lsn(touch.since), sent=touch.sent, error=touch.error)
 
 
 class TableStatus(BaseModel):
@@ -77,6 +83,7 @@ class TableStatus(BaseModel):
     path: str = Field(description="Its lake table.")
     topic: str = Field(description="Its topic.")
     applied_lsn: str | None = Field(description="The position at which the lake table equals the source.")
+    last_sync: datetime | None = Field(description="The time of the lake table's last commit.")
     version: int | None = Field(description="The lake table's version.")
     rows: int | None = Field(description="The lake table's rows.")
     events: int = Field(description="Events sent to Kafka since it joined.")
@@ -92,6 +99,7 @@ class TableStatus(BaseModel):
     copy_reason: str = Field(description="Why the newest copy began.")
     copying: CopyStatus | None = Field(description="A copy that the lake does not have yet.")
     touches: list[TouchStatus] = Field(description="Touches that have not been sent whole.")
+    touched_lsn: str = Field(description="The position at which its last touch ended.")
     waiting: str | None = Field(description="A delay that ends by itself.")
     error: str | None = Field(description="The cause and the remedy, if it is `ERRORED`.")
     problem: ProblemStatus | None = Field(description="Its last failure in fields, also one that has not stopped it.")
@@ -106,14 +114,19 @@ class TableStatus(BaseModel):
 
     def has_reached(self, lsn: Lsn) -> bool:
         is_sound = self.state in (TableState.STREAMING, TableState.PAUSED)
-        return is_sound and self.applied_lsn is not None and parse_lsn(self.applied_lsn) >= lsn
+        if not is_sound or any(not each.error and parse_lsn(each.since_lsn) < lsn for each in self.touches):
+            return False
+        return self.applied_lsn is not None and parse_lsn(self.applied_lsn) >= max(lsn, parse_lsn(self.touched_lsn))
 
 
 class PipelineStatus(BaseModel):
     name: str = Field(description="Its name, which is also the connector's.")
     state: PipelineState = Field(description="`STARTING`, `RUNNING`, `PAUSED`, `STOPPED` or `FAILED`.")
     kafka: str = Field(description="Kafka's address.")
-    slot: str = Field(description="Its replication slot.")
+    capture: str = Field(description="`logical` or `trigger`.")
+    slot: str | None = Field(description="Its replication slot.")
+    queue_depth: int | None = Field(description="Under triggers, the keys that are queued in the source.")
+    queue_age_seconds: float | None = Field(description="The age of the oldest of those.")
     written_lsn: str | None = Field(description="Written: the producer has received all before it.")
     cut_lsn: str | None = Field(description="Flushed: Kafka has all before it.")
     batch_lsn: str | None = Field(description="The apply job has seen all before it.")

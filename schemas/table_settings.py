@@ -43,7 +43,6 @@ _Shard = Annotated[
     kinds.like(r"[A-Za-z0-9_-]{1,63}", f"use up to 63 of A-Z, a-z, 0-9, _ and -, or {SHARD_BY_SUFFIX}"),
 ]
 _Target = Annotated[str, AfterValidator(lambda text: display_name(*split_name(text)))]
-_Mode = Annotated[Mode, BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)]
 
 
 class TargetSettings(BaseModel):
@@ -62,7 +61,9 @@ class TargetSettings(BaseModel):
     erase_within: float | None = Field(
         None, ge=0.001, le=10**6, description="Hours after which a deleted row is gone from Kafka and the lake's files."
     )
-    mode: _Mode | None = Field(None, description="mirror, soft_delete, history or changelog. Default: mirror.")
+    mode: Annotated[Mode, kinds.AnyCase] | None = Field(
+        None, description="mirror, soft_delete, history or changelog. Default: mirror."
+    )
     metadata: bool = Field(False, description="Add the columns `_op`, `_lsn`, `_xid` and `_commit_time`.")
     ignore_truncate: bool = Field(False, description="Only a DELETE takes a row out of the lake.")
     change_data_feed: bool = Field(False, description="Write Delta's change data feed.")

@@ -166,7 +166,7 @@ class DeltaTable:
         jvm = self._jvm
         jvm.table_at(jvm.session, self._path.toString()).vacuum()
         if erases:  # commits hold statistics of deleted rows, and stay until a checkpoint follows them
-            self._log.checkpoint(self._snapshot, jvm.none)
+            self._log.checkpoint(self._snapshot, jvm.none, jvm.none)
         # Delta's own clean-up goes by whole days.
         self._log.cleanUpExpiredLogs(self._snapshot, jvm.none, jvm.none, jvm.by_minute)
 

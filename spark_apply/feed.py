@@ -97,7 +97,7 @@ class Feed:
             ack = Ack(
                 self._path, table.generation, at.cut, at.lsn, at.offsets, at.events, version, progress.rows, staged
             )
-            ack = replace(ack, size=at.size)
+            ack = replace(ack, size=at.size, committed_at=lake.delta.committed_at)
         self.ack = replace(ack, problem=self._backoff.problem)
 
     def note_success(self) -> None:

@@ -35,6 +35,9 @@ types = { amount = "double", code = "short", at = "string", exact = "decimal(5,1
 def pytest_addoption(parser):
     parser.addoption("--model-seed", type=int, default=1, help="The seed of the model test.")
     parser.addoption("--model-minutes", type=float, default=0, help="Keep the model test going for this long.")
+    parser.addoption(
+        "--capture-by", default="logical", help="The capture of the random faults and the model test of settings."
+    )
     parser.addoption("--fault-seed", type=int, default=1, help="The seed of the random faults.")
     parser.addoption("--faults", type=int, default=0, help="Strike this many random faults, in place of each once.")
     parser.addoption("--fault-names", default="", help="Strike only the faults whose names match this.")
@@ -133,6 +136,10 @@ class Schema:
 
 @pytest.fixture
 def schema(shared, request):
+    yield from schema_in(shared, request)
+
+
+def schema_in(shared, request):
     made = Schema(shared, re.sub(r"\W+", "_", request.node.name.removeprefix("test_").lower())[-60:].strip("_"))
     shared.database.run(f"create schema {made.name}")
     yield made

@@ -15,6 +15,7 @@ from tests.support.lake import LakeRows
 from tests.support.pipeline import Pipeline
 
 FILES = sorted((Path(__file__).parent / "cases").glob("*.sql"))
+KEYED = [file for file in FILES if not re.match("key_none_(full|through)", file.stem)]
 MODES = ("copy", "live", "backlog")
 
 
@@ -58,31 +59,48 @@ def judge(pipeline, plays):
         play.judge(pipeline, tables)
 
 
-@pytest.fixture(scope="module")
-def played(services, tmp_path_factory):
-    plays = {mode: [Play(file, mode) for file in FILES] for mode in MODES}
+def play_all(services, home, files, modes, *flags):
+    plays = {mode: [Play(file, mode) for file in files if mode in modes] for mode in MODES}
     every = {play.schema: play for group in plays.values() for play in group}
     with closing(Database(services.admin_dsn)) as database:
         for play in every.values():
             database.psql(play.schema, f"create schema {play.schema};\n{play.setup}")
-        patterns = ",".join(f"{mode}_*.*" for mode in MODES)
-        with closing(Pipeline(database, services.kafka, tmp_path_factory.mktemp("cases"), patterns)) as pipeline:
+        patterns = ",".join(f"{mode}_*.*" for mode in modes)
+        with closing(Pipeline(database, services.kafka, home, patterns, *flags)) as pipeline:
             advance(pipeline, plays["copy"], slice(None))
             judge(pipeline.start(), every.values())
             for step in range(max(len(play.steps) for play in plays["live"])):
                 moving = [play for play in plays["live"] if step < len(play.steps)]
                 advance(pipeline, moving, slice(step, step + 1))
                 judge(pipeline, moving)
-            pipeline.change_tables("remove", "copy_*.*,live_*.*")
+            pipeline.change_tables("remove", [f"{mode}_*.*" for mode in modes if mode != "backlog"])
             pipeline.stop()
             advance(pipeline, plays["backlog"], slice(None))
             judge(pipeline.start(), plays["backlog"])
     return every
 
 
+@pytest.fixture(scope="module")
+def played(services, tmp_path_factory):
+    return play_all(services, tmp_path_factory.mktemp("cases"), FILES, MODES)
+
+
+@pytest.fixture(scope="module")
+def played_by_triggers(services, tmp_path_factory):
+    return play_all(services, tmp_path_factory.mktemp("cases"), KEYED, MODES[1:], "--capture", "trigger")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", [file.stem for file in FILES])
 def test_lake_equals_source(played, case, mode):
     verdicts = played[f"{mode}_{case}"].verdicts
+    assert verdicts
+    assert [fault for fault in verdicts if fault] == []
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("case", [file.stem for file in KEYED])
+def test_lake_equals_source_under_triggers(played_by_triggers, case, mode):
+    verdicts = played_by_triggers[f"{mode}_{case}"].verdicts
     assert verdicts
     assert [fault for fault in verdicts if fault] == []

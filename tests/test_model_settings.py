@@ -141,7 +141,9 @@ def test_settings_hold_in_combination(services, new_pipeline, database, tmp_path
     seed, minutes = pytestconfig.getoption("model_seed"), pytestconfig.getoption("model_minutes")
     chance, deadline, played = random.Random(seed), time.monotonic() + 60 * minutes, Counter()
     database.run("create table idle (id int primary key)")
-    pipeline = new_pipeline("idle", "--partitions", 2, "--hash-key", KEY).start()
+    capture = pytestconfig.getoption("capture_by")
+    modes = MODES if capture == "logical" else MODES[:2] * 3
+    pipeline = new_pipeline("idle", "--partitions", 2, "--hash-key", KEY, "--capture", capture).start()
     stages, number = [], 0
     with (tmp_path / "played.sql").open("w") as script:
         while number < len(QUICK_ROUNDS) or time.monotonic() < deadline:
@@ -151,7 +153,7 @@ def test_settings_hold_in_combination(services, new_pipeline, database, tmp_path
                     stage.connection.close()
                     database.run(f"drop schema {stage.name} cascade")
                 stages = [
-                    ShapedStage(pipeline, f"m{number}_{n}", chance.random(), script, m) for n, m in enumerate(MODES)
+                    ShapedStage(pipeline, f"m{number}_{n}", chance.random(), script, m) for n, m in enumerate(modes)
                 ]
                 eventually(lambda: follow_advice(pipeline))
             began = stored_state(Cluster(services.kafka), pipeline.name).cut.number
@@ -171,4 +173,5 @@ def test_settings_hold_in_combination(services, new_pipeline, database, tmp_path
             number += 1
     played = sum((stage.played for stage in stages), played)
     print(f"Seed {seed}, {number} rounds: {dict(played.most_common())}")
-    assert all(played[kind] for kind in ("update", "move_key", "add_column", "touch", "resync", "moments checked"))
+    assert all(played[kind] for kind in ("update", "move_key", "add_column", "touch", "resync"))
+    assert played["moments checked"] or "history" not in modes

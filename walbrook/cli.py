@@ -11,7 +11,7 @@ import typer
 
 from schemas.errors import UsageError, WalbrookError
 from schemas.logs import printable
-from walbrook.commands import apply, check, demo, drop, jars, run, status, tables, tail, verify, wait
+from walbrook.commands import apply, check, demo, drop, jars, run, sql, status, tables, tail, verify, wait
 
 app = typer.Typer(
     help="Keeps Delta Lake tables equal to PostgreSQL tables.",
@@ -36,6 +36,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(tables.app, name="tables")
+app.add_typer(sql.app, name="sql")
 
 
 def _show_version(wanted: bool) -> None:

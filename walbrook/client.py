@@ -54,7 +54,7 @@ class Client:
 
     def request(self, method: str, path: str, body: Any = None) -> Any:
         with self._response(method, path, body) as response:
-            return json.loads(response.read())
+            return json.loads(response.read() or "null")
 
     def stream(self, path: str, body: Any) -> Iterator[bytes]:
         with self._response("POST", path, body) as response:

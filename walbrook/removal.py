@@ -13,6 +13,7 @@ from schemas.connectors import stored_connectors
 from schemas.errors import UsageError
 from schemas.kafka import Cluster, list_topics
 from schemas.settings import Settings
+from walbrook.sql_control.schema import forget_pipeline, is_listed
 
 
 class DropPlan(BaseModel):
@@ -37,6 +38,8 @@ def all_removals(settings: Settings, kafka: Cluster | None, node: KafkaNode | No
     if worker := guests.get(settings.name):
         raise UsageError(f"{settings.name} is a connector of the worker {worker}: start that, and give --pipeline.")
     removals = plan_removals(settings, kafka)
+    if is_listed(settings):
+        removals.append(Removal("its rows in the views of the schema walbrook", lambda: forget_pipeline(settings)))
     if node and not guests:
         folder = node_folder(settings.state_folder)
 

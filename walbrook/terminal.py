@@ -77,4 +77,8 @@ def duration(seconds: float) -> str:
 
 def headline(pipeline: PipelineStatus) -> str:
     held = "" if pipeline.held_wal_bytes is None else f", {format_size(pipeline.held_wal_bytes)} of WAL held"
+    if pipeline.queue_depth is not None:
+        held = (
+            f", {pipeline.queue_depth:,} keys in the queue, the oldest for {duration(pipeline.queue_age_seconds or 0)}"
+        )
     return f"Pipeline {pipeline.name} is {pipeline.state}: lag {duration(pipeline.lag_seconds)}{held}"

@@ -13,8 +13,9 @@ from itertools import pairwise
 import numpy as np
 
 from bench.arena import Arena
-from bench.figures import Metric, Samples
+from bench.figures import Metric, Sample, Samples
 from bench.system import System
+from bench.walbrook_system import Walbrook
 from infra.processes import Child
 from producer.postgres import one_row
 
@@ -135,3 +136,24 @@ def source_throughput(arena: Arena) -> Samples:
         system.until(system.has_copied)
         yield metric, system.title, throughput()
         system.close()
+
+
+def capture_cost(arena: Arena) -> Samples:
+    """What each kind of capture costs the source's writers: with only the capture stage, and with that stopped."""
+    options = [*_make_bank(arena), "--client=4", f"--time={round(15 * max(arena.scale, 0.3))}"]
+    arena.source.execute("alter table pgbench_history add id bigserial primary key, replica identity default")
+
+    def throughput(title: str) -> Sample:
+        arena.source.execute("vacuum")
+        rate = float(re.findall(r"tps = ([\d.]+)", arena.run_client("pgbench", *options))[0])
+        return Metric(f"pgbench at full speed, {title}", "transactions/s"), Walbrook.title, rate
+
+    for _ in range(arena.runs):
+        yield throughput("alone")
+        for capture in ("logical", "trigger"):
+            with closing(Walbrook(arena.services, arena.source, capture)) as system:
+                system.start_capture()
+                system.until(system.has_copied)
+                yield throughput(f"beside {capture} capture")
+                system.stop()
+                yield throughput(f"with {capture} capture stopped")

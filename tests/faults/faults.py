@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from contextlib import contextmanager, suppress
@@ -370,6 +371,46 @@ def publication_replaced_unseen(world):
 def publication_edited(world):
     world.database.run(f"alter publication {world.pipeline.name} set (publish = 'insert')")
     return TOTALS
+
+
+def _queue(world):
+    return f"walbrook_queue_{world.pipeline.name}"
+
+
+def _until_it_is_no_deadlock(world, statement):
+    def has_run():
+        with suppress(psycopg.errors.DeadlockDetected):
+            return world.database.run(statement)
+
+    eventually(has_run)
+
+
+@fault
+def queue_dropped(world):
+    _until_it_is_no_deadlock(world, f"drop schema {_queue(world)} cascade")
+    return TOTALS
+
+
+@fault
+def queue_truncated(world):
+    with frozen(world.run):
+        world.let_work()
+        world.database.as_admin(
+            "select pg_terminate_backend(pid) from pg_stat_activity where application_name = 'walbrook'"
+        )
+        _until_it_is_no_deadlock(world, f"truncate {_queue(world)}.queue")
+    return TOTALS
+
+
+@fault
+def queue_triggers_disabled(world):
+    _until_it_is_no_deadlock(world, "alter table accounts disable trigger user")
+    return ["accounts"]
+
+
+def kinds_for(capture):
+    unfit = "slot|publication" if capture == "trigger" else "queue"
+    return [name for name in FAULTS if not re.search(unfit, name)]
 
 
 def strike(world, name):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.faults.faults import FAULTS, strike
+from tests.faults.faults import kinds_for, strike
 from tests.faults.world import World
 
 SHORT_RUN = ("kill_postgres_in_copy", "cut_connections_in_ack", "kill_kafka_in_commit", "publication_dropped")
@@ -27,13 +27,24 @@ def test_a_few_faults(tmp_path):
     play(tmp_path, 1, lambda _: SHORT_RUN)
 
 
+def test_a_few_faults_under_triggers(tmp_path):
+    play(
+        tmp_path,
+        1,
+        lambda _: ("kill_postgres_in_copy", "cut_connections_in_commit", "queue_dropped"),
+        capture="trigger",
+    )
+
+
 @pytest.mark.long
 @pytest.mark.timeout(0)
 def test_random_faults(tmp_path, pytestconfig):
+    capture = pytestconfig.getoption("capture_by")
+
     def choose(random):
         """Each kind once before any comes twice."""
-        kinds = [name for name in FAULTS if re.search(pytestconfig.getoption("fault_names"), name)]
+        kinds = [name for name in kinds_for(capture) if re.search(pytestconfig.getoption("fault_names"), name)]
         count = pytestconfig.getoption("faults") or len(kinds)
         return [name for _ in range(0, count, len(kinds)) for name in random.sample(kinds, len(kinds))][:count]
 
-    play(tmp_path, pytestconfig.getoption("fault_seed"), choose, own_disk=True)
+    play(tmp_path, pytestconfig.getoption("fault_seed"), choose, own_disk=True, capture=capture)

@@ -24,12 +24,14 @@ _PROGRAMS = {"kafka": "kafka.Kafka", "job": "spark_apply.job", "driver": "org.ap
 
 
 class World:
-    def __init__(self, stack, home, seed, *, own_disk=False):
+    def __init__(self, stack, home, seed, *, own_disk=False, capture="logical"):
         self.random, self.home, self.auditor = random.Random(seed), home, Auditor()
         self.server = stack.enter_context(closing(Server(_SERVER)))
         self.proxy = stack.enter_context(closing(Proxy(self.server.port)))
         self.database = Database(self.server.dsn)
         self.database.run(SETUP)
+        if capture == "trigger":
+            self.database.run("alter table wallets add id serial primary key")
         if own_disk:
             stack.enter_context(_small_disk(home / "lake"))
         source = self.database.dsn.replace(f":{self.server.port}/", f":{self.proxy.port}/")
@@ -40,6 +42,7 @@ class World:
             STALL_SECONDS,
             "--max-copy-rate",
             "1MB",
+            *("--capture", capture),
         ]
         self.pipeline = stack.enter_context(closing(Pipeline(self.database, None, home, "public.*", *flags)))
         self.tellers = [stack.enter_context(closing(Teller(self.database, self.random.random()))) for _ in range(2)]

@@ -1,20 +1,18 @@
 """The routes behind the `walbrook` commands and the status page."""
 
 from collections.abc import AsyncIterator, Generator
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from producer.diagnosis import diagnose
-from producer.touches import Choice
-from schemas.errors import UnreachableError, UsageError, WalbrookError, did_you_mean
+from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.lsn import format_lsn
 from schemas.setting_types import Patterns
 from schemas.status import Status, TouchStatus
-from schemas.table_settings import TABLE_SETTINGS, parse_section
 from walbrook.api.worker import ThisWorker, Worker
 from walbrook.client import COMMAND_SECONDS
 from walbrook.removal import DropPlan
@@ -22,6 +20,7 @@ from walbrook.reports import Update
 from walbrook.verifying.coordinator import Coordinator
 from walbrook.worker.meter import Moment
 from walbrook.worker.pipeline import Pipeline
+from walbrook.worker.table_actions import Action, Add, Remove, Resync, Set, Touch
 
 router = APIRouter()
 
@@ -30,32 +29,9 @@ class _Patience(BaseModel):
     seconds: float = Field(COMMAND_SECONDS, gt=0, le=COMMAND_SECONDS)
 
 
-class _Choice(BaseModel):
+class _Move(BaseModel):
     tables: Patterns = Field(min_length=1)
-
-
-class _Move(_Choice):
     to: str
-
-
-class _Addition(_Choice):
-    model_config = ConfigDict(extra="forbid")  # a setting in the wrong place must not pass for being in force
-
-    settings: dict[str, Any] = {}
-
-
-class _Change(_Addition):
-    unset: list[str] = []
-
-
-class _Touch(_Choice):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    keys: list[list[str] | str] | None = None
-    where: str | None = Field(None, min_length=1)
-    query: str | None = Field(None, min_length=1)
-    order_by: str | None = None
-    descending: bool = False
 
 
 class _Inquiry(BaseModel):
@@ -87,7 +63,7 @@ def history(worker: ThisWorker, since: float = 0) -> dict[str, list[Moment]]:
 def barrier(worker: ThisWorker, patience: _Patience, pipeline: str | None = None) -> dict[str, str]:
     """For each running pipeline, a position past all that is committed now."""
     running = (each for each in _one_or_all(worker, pipeline) or [worker.pipelines[None]] if not each.is_halted)
-    return {each.name: format_lsn(each.producer.barrier(patience.seconds)) for each in running}
+    return {each.name: format_lsn(each.barrier(patience.seconds)) for each in running}
 
 
 @router.post("/tables/move")
@@ -102,47 +78,49 @@ def move_tables(worker: ThisWorker, asked: _Move, pipeline: str | None = None) -
     return status(worker, heir.name)
 
 
-@router.post("/tables/add")
-def add_tables(worker: ThisWorker, asked: _Addition, pipeline: str | None = None) -> Status:
-    """Follows `{"tables": [...]}`, with the table settings in `"settings"` if it is given."""
+def _after(action: Action, worker: Worker, pipeline: str | None) -> Status:
     chosen = worker.pipelines[pipeline]
-    chosen.started_producer().add(asked.tables, COMMAND_SECONDS, parse_section(asked.settings).given)
+    action.carry_out(chosen.started_producer())
     return status(worker, chosen.name)
+
+
+@router.post("/tables/add")
+def add_tables(worker: ThisWorker, asked: Add, pipeline: str | None = None) -> Status:
+    """Follows `{"tables": [...]}`, with the table settings in `"settings"` if it is given."""
+    return _after(asked, worker, pipeline)
 
 
 @router.post("/tables/set")
-def set_tables(worker: ThisWorker, asked: _Change, pipeline: str | None = None) -> Status:
+def set_tables(worker: ThisWorker, asked: Set, pipeline: str | None = None) -> Status:
     """Changes table settings: `{"tables": [...], "settings": {...}, "unset": [...]}`."""
-    chosen, section = worker.pipelines[pipeline], parse_section(asked.settings).given
-    for name in set(asked.unset) - TABLE_SETTINGS.keys():
-        raise UsageError(f"There is no table setting {name}: {did_you_mean(name, TABLE_SETTINGS, 'remove it.')}")
-    if not section and not asked.unset:
-        raise UsageError("Nothing would change: give a setting, or one to unset.")
-    chosen.started_producer().configure(asked.tables, COMMAND_SECONDS, section, asked.unset)
-    return status(worker, chosen.name)
+    return _after(asked, worker, pipeline)
+
+
+@router.post("/tables/remove")
+def remove_tables(worker: ThisWorker, asked: Remove, pipeline: str | None = None) -> Status:
+    """Stops following `{"tables": [...]}`."""
+    return _after(asked, worker, pipeline)
+
+
+@router.post("/tables/resync")
+def resync_tables(worker: ThisWorker, asked: Resync, pipeline: str | None = None) -> Status:
+    """Copies `{"tables": [...]}` again."""
+    return _after(asked, worker, pipeline)
 
 
 @router.post("/tables/touch")
-def touch_tables(worker: ThisWorker, asked: _Touch, pipeline: str | None = None) -> dict[int, TouchStatus]:
+def touch_tables(worker: ThisWorker, asked: Touch, pipeline: str | None = None) -> dict[int, TouchStatus]:
     """Sends rows of `{"tables": [...]}` again: by `keys`, `where` or `query`, with `order_by` and `descending`."""
-    if sum(each is not None for each in (asked.keys, asked.where, asked.query)) > 1:
-        raise UsageError("Rows are chosen in one way: give only keys, where or query.")
-    keys = None if asked.keys is None else [[key] if isinstance(key, str) else key for key in asked.keys]
-    choice = Choice(keys, asked.where, asked.query, asked.order_by, asked.descending)
-    touches = worker.pipelines[pipeline].started_producer().touch(asked.tables, COMMAND_SECONDS, choice)
-    return {key: TouchStatus(id=touch.id, rows=touch.rows, sent=0, error=None) for key, touch in touches.items()}
+    return asked.carry_out(worker.pipelines[pipeline].started_producer())
 
 
 @router.post("/tables/{action}")
-def change_tables(
-    worker: ThisWorker,
-    action: Literal["remove", "resync", "pause", "resume"],
-    choice: _Choice,
-    pipeline: str | None = None,
+def pause_tables(
+    worker: ThisWorker, action: Literal["pause", "resume"], asked: Action, pipeline: str | None = None
 ) -> Status:
-    """Does `remove`, `resync`, `pause` or `resume` to `{"tables": [...]}`."""
+    """Does `pause` or `resume` to `{"tables": [...]}`."""
     chosen = worker.pipelines[pipeline]
-    getattr(chosen.started_producer(), action)(choice.tables, COMMAND_SECONDS)
+    chosen.started_producer().set_paused(asked.tables, action == "pause", COMMAND_SECONDS)
     return status(worker, chosen.name)
 
 

@@ -61,6 +61,8 @@ OF_PIPELINE: list[Measure[PipelineStatus]] = [
     Measure("walbrook_pipeline_lsn", "Its written, flushed, applied and confirmed positions.", _positions, "position"),
     _field(PipelineStatus, "walbrook_pipeline_held_wal_bytes", "held_wal_bytes"),
     _field(PipelineStatus, "walbrook_pipeline_unread_wal_bytes", "unread_wal_bytes"),
+    _field(PipelineStatus, "walbrook_pipeline_queue_keys", "queue_depth"),
+    _field(PipelineStatus, "walbrook_pipeline_queue_age_seconds", "queue_age_seconds"),
     _field(PipelineStatus, "walbrook_pipeline_lag_seconds", "lag_seconds"),
 ]
 OF_TABLE: list[Measure[TableStatus]] = [

@@ -36,7 +36,7 @@ def status(settings: Settings, url: Url = None, pipeline: PipelineName = None, a
 def _show(pipeline: PipelineStatus) -> None:
     print(headline(pipeline))
     positions = {"written": pipeline.written_lsn, "flushed": pipeline.cut_lsn, "applied": pipeline.applied_lsn}
-    positions["slot confirmed"] = pipeline.confirmed_lsn
+    positions["slot confirmed" if pipeline.slot else "cleared"] = pipeline.confirmed_lsn
     print("Positions:", ", ".join(f"{name} {lsn or 'none'}" for name, lsn in positions.items()))
     if pipeline.problem or pipeline.waiting:
         print(printable(pipeline.waiting or _describe(pipeline.problem)))

@@ -18,7 +18,6 @@ import psycopg
 from psycopg import sql
 from pydantic import BaseModel
 
-from producer.catalog import Catalog
 from producer.diagnosis import diagnose
 from producer.pins import Pinned
 from producer.postgres import Connection, connect, is_about_a_row, without_values
@@ -26,6 +25,7 @@ from producer.ranges import LARGEST_RANGE, Extent
 from producer.snapshots import GaveWayError, SnapshotReaders
 from producer.source import Heap, Name
 from producer.subject import Subject
+from producer.triggers.catalog import catalog_for
 from schemas.control import Range
 from schemas.errors import WalbrookError
 from schemas.names import S3_SCHEME
@@ -91,11 +91,7 @@ class _Scanner:
 
 def _layout(settings: Settings, connection: Connection, subject: Subject) -> list[Heap]:
     oid = subject.source.root.name.oid
-    table = (
-        Catalog(connection, settings.publication_name)
-        .read(lambda listing: listing.roots.keys() & {oid})
-        .tables.get(oid)
-    )
+    table = catalog_for(settings, connection).read(lambda listing: listing.roots.keys() & {oid}).tables.get(oid)
     return [replace(heap, estimated_rows=0) for heap in (table.root, *table.heaps.values())] if table else []
 
 

@@ -43,7 +43,7 @@ def admit(config: Config, worker: Settings, kafka: Cluster, pipelines: Iterable[
             raise ConfigError({_key_of(each.setting, config): in_keys(each.message) for each in reversed(findings)})
         source = identify_source(settings, stored)
         with closing(connect(settings.dsn)) as connection:
-            is_foreign = find_slot(connection, settings.slot_name) and not stored.pipeline
+            is_foreign = not (settings.by_triggers or stored.pipeline) and find_slot(connection, settings.slot_name)
     except ConfigError:
         raise
     except WalbrookError as error:

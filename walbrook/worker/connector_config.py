@@ -38,7 +38,7 @@ class Key:
     is_file: bool = False
 
 
-_OWN_NAMES = ("tables", "exclude_tables", "set_replica_identity", "accept_restored")
+_OWN_NAMES = ("capture", "tables", "exclude_tables", "set_replica_identity", "accept_restored")
 _TUNING = [name for name in TuningSettings.model_fields if name not in PipelineSettings.model_fields]
 KEYS = {
     "name": Key("The pipeline's name: up to 40 of a-z, 0-9, _ and -.", is_required=True, setting="name"),

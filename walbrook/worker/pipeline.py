@@ -16,6 +16,7 @@ from schemas.lsn import Lsn, format_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.status import PipelineState, PipelineStatus, ProblemStatus, TableState
+from walbrook.sql_control.agent import Agent
 from walbrook.worker.connector_config import ConfigError, in_keys, settings_of, settings_with_login
 from walbrook.worker.meter import Meter
 from walbrook.worker.probe import Probe
@@ -39,6 +40,7 @@ class Pipeline:
         self._had_slot = False
         self._probe = Probe(self.settings, kafka, lambda: live.control if (live := self._live) else None)
         self.restart(gives_up=gives_up)
+        self._agent = Agent(self)
 
     def restart(self, *, gives_up: bool = False) -> None:
         """Reads its secrets anew."""
@@ -68,7 +70,9 @@ class Pipeline:
             self._producer.set_pipeline_paused(connector.target is Target.PAUSED)
 
     def close(self) -> None:
+        self._agent.stop()
         self._stop_producer()
+        self._agent.close()
         self._probe.close()
 
     def _stop_producer(self) -> None:
@@ -111,6 +115,12 @@ class Pipeline:
         delay = (self._producer and self._producer.waiting) or self._problem
         raise UnreachableError(f"The pipeline is still starting. {delay or 'Try again in a moment.'}")
 
+    def barrier(self, seconds: float) -> Lsn:
+        """A position past every commit so far, and past what those asked for in SQL."""
+        producer = self.producer
+        self._agent.serve_requests(seconds)
+        return producer.barrier(seconds)
+
     def started_producer(self) -> Producer:
         """Gives one that was just restarted a moment."""
         deadline = time.monotonic() + _START_SECONDS
@@ -134,7 +144,7 @@ class Pipeline:
     def status(self, outside: Problem | None) -> PipelineStatus:
         """`outside` is a problem of another process, which may be the cause of the producer's."""
         live, control, wal, problem = self._live, self.control, self._probe.wal, outside or self._problem
-        retentions = self._probe.retentions
+        retentions, (depth, age) = self._probe.retentions, self._probe.queue or (None, None)
         tables = [
             self.meter.complete(table_status(self.settings, table, control), control, retentions.get(table.topic))
             for table in sorted(control.tables.values(), key=lambda table: (table.schema, table.name))
@@ -146,7 +156,10 @@ class Pipeline:
             name=self.name,
             state=self._state(problem),
             kafka=self._kafka.address,
-            slot=self.settings.slot_name,
+            capture=self.settings.capture,
+            slot=None if self.settings.by_triggers else self.settings.slot_name,
+            queue_depth=depth,
+            queue_age_seconds=age,
             written_lsn=_text(written and max(written, flushed or 0)),
             cut_lsn=_text(flushed),
             batch_lsn=_text(control.batch.lsn if control.batch else None),

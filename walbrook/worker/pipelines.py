@@ -3,12 +3,12 @@
 import logging
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from producer.setup import stored_state
 from producer.sink import Sink
-from producer.teardown import has_claims, plan_removals, reset, skip_to
+from producer.teardown import plan_removals, reset, skip_to
 from producer.topics import COMPACTED_CONFIG, Topics
 from schemas.connectors import Connector, Target, stored_connectors
 from schemas.control_state import dump_record
@@ -17,6 +17,7 @@ from schemas.kafka import REQUEST_SECONDS, Cluster
 from schemas.lsn import Lsn
 from schemas.names import connectors_topic
 from schemas.settings import Settings
+from walbrook.sql_control.schema import forget_pipeline
 from walbrook.worker.admission import admit
 from walbrook.worker.connector_config import Config
 from walbrook.worker.pipeline import Pipeline
@@ -126,17 +127,14 @@ class Pipelines:
                 )
             if lsn is not None:
                 skip_to(pipeline.with_login(), self.kafka, lsn)
-            elif self._may_have_slot(name):
-                reset(pipeline.with_login(), self.kafka, for_good=False)
-
-    def _may_have_slot(self, name: str) -> bool:
-        return has_claims(stored_state(self.kafka, name))
+            else:
+                reset(name, pipeline.with_login, self.kafka, for_good=False)
 
     def delete(self, name: str, *, keeps_slot: bool) -> None:
         with self._ending(name) as pipeline:
-            if not keeps_slot and self._may_have_slot(name):
+            if not keeps_slot:
                 try:
-                    reset(pipeline.with_login(), self.kafka, for_good=True)
+                    reset(name, pipeline.with_login, self.kafka, for_good=True)
                 except WalbrookError as error:
                     raise ConflictError(
                         f"It is stopped, but its slot cannot be freed. {error} Or add ?keep_slot=true."
@@ -157,6 +155,8 @@ class Pipelines:
             self._store(name, None)
             self._by_name = {each.name: each for each in self if each is not pipeline}
             pipeline.close()
+            with suppress(WalbrookError):
+                forget_pipeline(pipeline.with_login())
             log.info("The pipeline %s was deleted; its lake stays", name)
 
     def _connector_named(self, name: str) -> Pipeline:

@@ -13,6 +13,8 @@ from confluent_kafka import KafkaException
 from producer.postgres import Connection, connect
 from producer.setup import stored_state
 from producer.topics import Topics
+from producer.triggers.queue import DEPTH
+from producer.vetting import statement
 from schemas.control_state import ControlState
 from schemas.errors import WalbrookError
 from schemas.kafka import Cluster
@@ -49,6 +51,7 @@ class Probe:
         self._described_at = -math.inf
         self.stored = ControlState()
         self.wal: Wal | None = None
+        self.queue: tuple[int, float] | None = None  # its depth and age
         self.retentions: dict[str, Retention] = {}
         self._thread = threading.Thread(target=self._run, name="probe", daemon=True)
         self._thread.start()
@@ -60,21 +63,26 @@ class Probe:
     def _run(self) -> None:
         pause = 1
         while not self._closed.wait(pause):
-            self.wal, pause = self._ask_source(), _STEP_SECONDS
+            pause = _STEP_SECONDS
+            self._ask_source()
             with suppress(KafkaException, WalbrookError):  # the producer reports those
                 if (state := self._live() or stored_state(self._kafka, self.settings.name)).is_whole:
                     self.stored = state
                 self._ask_retentions({table.topic for table in self.stored.tables.values()})
         self._hang_up()
 
-    def _ask_source(self) -> Wal | None:
+    def _ask_source(self) -> None:
+        settings = self.settings
         try:
-            self._connection = self._connection or connect(self.settings.dsn, _STEP_SECONDS)
-            row = self._connection.execute(_SLOT, [self.settings.slot_name]).fetchone()
+            self._connection = self._connection or connect(settings.dsn, _STEP_SECONDS)
+            if settings.by_triggers:
+                self.queue = self._connection.execute(statement(DEPTH, settings.queue_schema).encode()).fetchone()
+            else:
+                row = self._connection.execute(_SLOT, [settings.slot_name]).fetchone()
+                self.wal = Wal(*map(parse_lsn, row)) if row else None
         except psycopg.Error, WalbrookError:
             self._hang_up()
-            return None
-        return Wal(*map(parse_lsn, row)) if row else None
+            self.wal = self.queue = None
 
     def _hang_up(self) -> None:
         if self._connection:

@@ -194,7 +194,7 @@ class Supervisor:
         try:
             for pipeline in self.pipelines:
                 if pipeline.name not in goals and not pipeline.is_halted:
-                    goals[pipeline.name] = pipeline.producer.barrier(_BARRIER_SECONDS)
+                    goals[pipeline.name] = pipeline.barrier(_BARRIER_SECONDS)
         except UnreachableError:
             return False
         return True
@@ -223,9 +223,10 @@ class Supervisor:
             ["walbrook", "drop", "--source", public_dsn(settings.dsn), "--name", settings.name, *place]
         )
         log.warning(
-            "Stopped. The slot %s still holds WAL in PostgreSQL, so that the next run loses nothing. "
-            "If there will be none, free it with: %s",
-            settings.slot_name,
+            "Stopped. %s in PostgreSQL, so that the next run loses nothing. If there will be none, free it with: %s",
+            "Triggers still fill the queue"
+            if settings.by_triggers
+            else f"The slot {settings.slot_name} still holds WAL",
             command
             if settings.name == self.settings.name
             else f"walbrook drop --pipeline {settings.name}, while it runs",

@@ -93,11 +93,14 @@ function fillTable(body, table, pipeline) {
   resync.dataset.question = `Copy all of ${table.name} from the source again?`;
 }
 
+const queueText = ({ queue_depth: depth, queue_age_seconds: age }) =>
+  depth ? `${count(depth)} keys are queued in the source, the oldest for ${duration(age)}.` : "";
+
 function fillPipeline(section, pipeline) {
   show(section, {
     name: pipeline.name,
     state: pipeline.state,
-    note: problemText(pipeline) || pipeline.waiting || "",
+    note: problemText(pipeline) || pipeline.waiting || queueText(pipeline),
     lag: duration(pipeline.lag_seconds),
     held: size(pipeline.held_wal_bytes),
     unread: size(pipeline.unread_wal_bytes),

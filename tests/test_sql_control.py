@@ -1,0 +1,112 @@
+"""The schema `walbrook`."""
+
+import psycopg
+import pytest
+
+from tests.support.pipeline import eventually, walbrook
+
+TABLE = "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'b')"
+
+
+def sql_command(database, *words):
+    done = walbrook("sql", *words, "--source", database.dsn)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed(shared):
+    database = shared.database
+    database.as_admin(f"create role {database.name}_job; create role {database.name}_guest")
+    database.as_admin(f"grant {database.name}_job, {database.name}_guest to {database.name}")
+    for _ in range(2):
+        sql_command(database, "install", "--grant", f"{database.name}_job")
+    yield
+    assert ["removed" in sql_command(database, "uninstall") for _ in range(2)] == [True, False]
+    assert database.value("select to_regnamespace('walbrook')") is None
+
+
+@pytest.fixture
+def job(shared):
+    with shared.database.connect() as connection:
+        connection.execute(f"set role {shared.database.name}_job")
+        yield connection
+
+
+def test_a_job_adds_a_table_and_waits_for_its_own_commit(schema, job):
+    schema.play(TABLE)
+    name, state = (
+        f"{schema.name}.t",
+        "select state, rows, copies, last_sync < now() from walbrook.tables where schema_name = %s",
+    )
+    with job.transaction(force_rollback=True):
+        job.execute("select walbrook.add_table(%s)", [name])
+    job.execute("select walbrook.wait_for_lake()")
+    assert (schema.name, "t") not in schema.pipeline.tables()
+    for _ in range(2):
+        job.execute("""select walbrook.add_table(%s, '{"exclude": ["v"]}')""", [name])
+        job.execute("select walbrook.wait_for_lake()")
+    assert job.execute(state, [schema.name]).fetchall() == [("STREAMING", 2, 1, True)]
+    schema.play("insert into t values (3)")
+    job.execute("select walbrook.wait_for_lake()")
+    assert schema.lake("select * from t order by id") == [(1, None), (2, None), (3, None)]
+
+    job.execute("select walbrook.touch(%s, array[3, 1]), walbrook.touch(%s, order_by => 'id')", [name, name])
+    job.execute("select walbrook.wait_for_lake()")
+    assert [each["new"]["id"] for each in schema.events() if each["op"] == "update"] == [3, 1, 1, 2, 3]
+    job.execute("select walbrook.resync_table(%s)", [name])
+    schema.pipeline.wait()
+    assert schema.table()["copies"] == 2
+    job.execute("select walbrook.remove_table(%s), walbrook.remove_table(%s)", [name, name])
+    job.execute("select walbrook.wait_for_lake()")
+    assert job.execute(state, [schema.name]).fetchall() == []
+    assert job.execute(
+        "select count(*), count(done_at), count(error) from walbrook.requests where table_name = %s", [name]
+    ).fetchone() == (7, 7, 0)
+    assert job.execute("select name, state, applied_lsn > '0/0' from walbrook.pipelines").fetchall() == [
+        (schema.pipeline.name, "RUNNING", True)
+    ]
+
+
+def test_errors_show_in_the_views_and_end_a_wait(schema, job):
+    schema.play("create table t (n int)")
+    (bad,) = job.execute("""select walbrook.add_table(%s, '{"mode": "mirrored"}')""", [f"{schema.name}.t"]).fetchone()
+    job.execute("select walbrook.add_table(%s)", [f"{schema.name}.*"])
+    with pytest.raises(psycopg.Error, match="has no usable key"):
+        job.execute("select walbrook.wait_for_lake()")
+    assert "Bad setting mode" in job.execute("select error from walbrook.requests where id = %s", [bad]).fetchone()[0]
+    query = "select 1 from walbrook.tables where schema_name = %s and state = 'ERRORED' and error ~ 'REPLICA IDENTITY'"
+    eventually(lambda: job.execute(query, [schema.name]).fetchone())
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("select walbrook.add_table('idle.nope')", "There is no table idle.nope"),
+        ("select walbrook.resync_table('idle.t', pipeline => 'nope')", "name one with pipeline"),
+        ("select walbrook.resync_table('idle.t'), walbrook.wait_for_lake()", "commit first"),
+        ("set transaction isolation level repeatable read; select walbrook.wait_for_lake()", "READ COMMITTED"),
+        ("select walbrook.wait_for_lake('0.1 s', 'nope')", "still behind"),
+        ("select * from walbrook._requests", "permission denied"),
+        ("select walbrook._ask('touch', 'idle.t', null, '{}')", "permission denied"),
+    ],
+)
+def test_misuse_is_refused(job, statement, cause):
+    job.execute("select walbrook.wait_for_lake()")
+    with pytest.raises(psycopg.Error, match=cause):
+        job.execute(statement)
+
+
+@pytest.mark.parametrize("call", ["add_table('idle.t')", "touch('idle.t')", "wait_for_lake()", "tables"])
+def test_only_roles_that_were_granted_it_may_use_it(shared, call):
+    with shared.database.connect() as connection, connection.transaction(force_rollback=True):
+        connection.execute(f"grant usage on schema walbrook to public; set role {shared.database.name}_guest")
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            connection.execute(f"select from walbrook.{call}")
+
+
+def test_its_tables_are_never_followed_and_another_schema_of_that_name_is_left_alone(shared, database):
+    assert shared.cli("tables", "add", "walbrook._requests").returncode == 2
+    database.run("create schema walbrook")
+    assert "did not make" in walbrook("sql", "install", "--source", database.dsn).stderr
+    assert "not installed" in sql_command(database, "uninstall")
