@@ -12,7 +12,7 @@ from producer.filtering import DROPPED
 from producer.follower import Follower
 from producer.history import commit_of
 from producer.layouts import Layouts
-from producer.limits import RowTooLargeError, check_row_sizes
+from producer.limits import RowTooLargeError, check_event_sizes
 from producer.open_keys import MOST_OPEN_KEYS
 from producer.pgoutput import (
     COMMIT_TIME,
@@ -156,7 +156,7 @@ class Router:
         if counts and (too_large := list(filter(follower.builder.can_widen, encoded.too_large))):
             follower.widen(too_large)
         try:
-            check_row_sizes(encoded, writer.encoder.shape, key_header=len(layout.key_header) // 2)
+            check_event_sizes(encoded, writer.encoder.shape, len(layout.key_header) // 2)
         except RowTooLargeError as error:
             follower.break_events()
             if counts:

@@ -11,6 +11,7 @@ from producer.selection import Selection
 from producer.setup import identify_source, store_without_cut, stored_state
 from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
+from producer.spare_settings import forget_spare
 from producer.topics import Topics
 from producer.triggers.catalog import TriggerCatalog
 from producer.triggers.objects import drop_all
@@ -44,7 +45,12 @@ def plan_removals(settings: Settings, kafka: Cluster | None, *, if_claimed: bool
     else:
         removals = _slot_removals(settings) + _publishing_removals(settings, state) + _queue_removals(settings)
     if kafka and (own := sorted(own_topics(settings.name, state) & list_topics(kafka))):
-        removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
+
+        def remove_state() -> None:
+            Topics(kafka).delete(own)
+            forget_spare(settings)
+
+        removals.append(Removal(f"the Kafka topics {', '.join(own)}", remove_state))
     return removals
 
 

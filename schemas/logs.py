@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -33,3 +34,19 @@ class LogFormatter(logging.Formatter):
         label = "" if pipeline in (None, self._settings.name) else f"[{pipeline}] "
         line = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {label}{printable(record.getMessage())}"
         return f"{line}\n{trace}" if trace else line
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: while progress bars show, Rich puts its own stream here.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def start_logging(settings: Settings) -> None:
+    handler = _Handler()
+    handler.setFormatter(LogFormatter(settings))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("walbrook", "producer", "spark_apply"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # It reports every failed attempt to connect; we say once that Kafka is away.
+    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)

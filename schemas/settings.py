@@ -20,7 +20,7 @@ from schemas.references import resolve
 from schemas.table_settings import TABLE_SETTINGS, TableSettings
 
 ENV_PREFIX = "WALBROOK_"
-DEFAULT_CONFIG = Path("walbrook.toml")
+DEFAULT_CONFIG = "walbrook.toml"
 _NOT_SETTINGS = {"config", "url", "pipeline"}
 _SHORTEST_HASH_KEY = 16
 
@@ -245,8 +245,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     }
     if config is None and "config" in variables:
         config = Path(variables["config"])
-    if config is None and DEFAULT_CONFIG.exists():
-        config = DEFAULT_CONFIG
+    config = config or max(Path().glob(DEFAULT_CONFIG, case_sensitive=False), default=None)
     values = _read_config(config) if config else {}
     values |= {name: value for name, value in variables.items() if name not in _NOT_SETTINGS}
     values |= {name: value for name, value in flags.items() if value is not None}
@@ -262,6 +261,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         )
         where = f"{ENV_PREFIX}{name.upper()}" if name in variables else f"{name} in {config}"
         remedy = did_you_mean(str(first["loc"][-1]), known, "remove it; `walbrook run --help` lists the settings.")
+        if len(first["loc"]) == 3 and isinstance(first["input"], dict) and "did you" not in remedy:
+            remedy = f'put the table in quotes, as in [table."{first["loc"][1]}.{first["loc"][2]}"].'
         raise UsageError(f"Unknown setting {where}: {remedy}") from None
 
 

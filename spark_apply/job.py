@@ -1,7 +1,6 @@
 """The apply job, which serves every pipeline of one worker. This file is the `spark-submit` entry."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
@@ -18,7 +17,7 @@ from schemas.connectors import Connector, stored_connectors
 from schemas.decoding import compile_decoder
 from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.kafka import REQUEST_SECONDS, Cluster, client_config, list_topics
-from schemas.logs import LogFormatter
+from schemas.logs import start_logging
 from schemas.names import connectors_topic
 from schemas.settings import APPLY_SETTINGS, SIMPLE_SETTINGS, Settings, describe, load_settings
 from spark_apply.java_kafka import consumer_options
@@ -91,11 +90,8 @@ def main() -> None:
         signal.signal(signal.SIGINT, _exit_at_once)
     try:
         config = flags.pop("config")
-        settings, handler = load_settings(flags, config), logging.StreamHandler()
-        handler.setFormatter(LogFormatter(settings))
-        logging.basicConfig(level=logging.INFO, handlers=[handler])
-        logging.getLogger("py4j").setLevel(logging.WARNING)
-        logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+        settings = load_settings(flags, config)
+        start_logging(settings)
         run(settings)
     except WalbrookError as error:
         print(error, file=sys.stderr)

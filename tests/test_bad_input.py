@@ -4,12 +4,16 @@ import json
 import os
 import re
 import socket
-from contextlib import closing
+import subprocess
+import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
 from infra.postgres_server import PostgresServer
 from infra.processes import free_port
+from schemas.errors import UsageError
+from schemas.settings import load_settings
 from tests.support.database import Database
 from tests.support.pipeline import walbrook
 
@@ -121,3 +125,41 @@ def test_another_pipeline_on_the_same_slot_leaves_the_first_alone(shared):
     assert (done.returncode, "is in use" in done.stderr.splitlines()[-1]) == (2, True)
     shared.assert_equal("idle")
     assert "Trying again" not in shared.log.read_text()
+
+
+@pytest.mark.parametrize("name", ["walbrook.toml", "Walbrook.TOML"])
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (str.encode, None),
+        (lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), None),
+        (lambda text: text.replace("history", "History").replace("trigger", "TRIGGER").encode(), None),
+        (lambda text: text.encode("utf-16"), "not UTF-8"),
+        (lambda text: text.replace("exclude", "Exclude").encode(), "did you mean exclude"),
+        (lambda text: text.replace("[table", "[Table").encode(), "did you mean table"),
+        (lambda text: text.replace('"shop.t"', "shop.t").encode(), r'as in \[table."shop.t"\]'),
+        (lambda text: text.replace('"a"', "\u201ca\u201d").encode(), "not valid TOML.*line 6"),
+    ],
+)
+def test_the_file_as_people_save_it_means_the_same_or_names_the_cause(tmp_path, monkeypatch, name, saved, cause):
+    text = 'capture = "trigger"\n[table."shop.t"]\nmode = "history"\nwhere = """a\n> 1"""\nexclude = ["a"]\n'
+    (tmp_path / name).write_bytes(saved(text))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=cause) if cause else nullcontext():
+        settings = load_settings({})
+        assert settings.by_triggers
+        assert settings.table["shop.t"].given == {"mode": "history", "where": "a\n> 1", "exclude": ["a"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="it must become another user")
+def test_with_no_login_the_api_answers_no_other_user(shared):
+    def status_for(user, path):
+        script = 'exec 3<>"/dev/tcp/$1/$2"; printf "GET $3 HTTP/1.0\\r\\nHost: $1\\r\\n\\r\\n" >&3; head -1 <&3'
+        command = ["bash", "-c", script, "bash", *shared.address.split(":"), path]
+        return subprocess.run(command, user=user, capture_output=True, text=True, cwd="/").stdout.split()[1]
+
+    assert [status_for(0, "/status"), status_for(65534, "/status"), status_for(65534, "/metrics")] == [
+        "200",
+        "403",
+        "200",
+    ]

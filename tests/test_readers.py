@@ -34,7 +34,7 @@ import json, sys
 from pyspark.sql import SparkSession
 spark = (SparkSession.builder.config("spark.sql.extensions", "io.delta.sql.DeltaSparkSessionExtension")
          .config("spark.sql.catalog.spark_catalog", "org.apache.spark.sql.delta.catalog.DeltaCatalog").getOrCreate())
-print(spark.sql(f"select _change_type from table_changes_by_path('{sys.argv[-1]}', 0) where id = 2").collect())
+print(spark.sql(f"select _change_type from table_changes_by_path('{sys.argv[2]}', 0) where id = 2").collect())
 print(json.dumps([spark.sql(sys.argv[1].format(f"delta.`{path}`")).collect() for path in sys.argv[2:]]))
 for path in sys.argv[2:]:
     spark.sql(f"optimize delta.`{path}`")

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from schemas.logs import start_logging
 from schemas.settings import SIMPLE_SETTINGS, describe, load_settings
 from schemas.table_settings import TABLE_SETTINGS
-from walbrook.terminal import start_logging
 
 type Command = Callable[..., None]
 Url = Annotated[

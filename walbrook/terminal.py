@@ -1,7 +1,6 @@
 """What the terminal shows. Names and errors come from the database, so they are never read as markup or escapes."""
 
 import logging
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from infra.jars import JarSet, resolve
-from schemas.logs import LogFormatter, printable
+from schemas.logs import printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, TableState, TableStatus
 
@@ -20,22 +19,6 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _COLOURS = {TableState.STREAMING: "green", TableState.ERRORED: "red", TableState.PAUSED: "blue"}
-
-
-class _LogHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: while progress bars show, Rich puts its own stream here.
-        print(self.format(record), file=sys.stderr)
-
-
-def start_logging(settings: Settings) -> None:
-    handler = _LogHandler()
-    handler.setFormatter(LogFormatter(settings))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for package in ("walbrook", "producer"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    # It reports every failed attempt to connect; we say once that Kafka is away.
-    logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
 
 
 def fetch_jars(jars: JarSet, settings: Settings) -> Path:

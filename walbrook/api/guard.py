@@ -1,7 +1,10 @@
 """Who may call the API. A web page can reach loopback too: by a cross-site request, or by pointing its name here."""
 
+import os
 import secrets
 import socket
+import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from fastapi import Request
@@ -16,6 +19,20 @@ _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
 def error_response(code: int, message: str) -> JSONResponse:
     return JSONResponse({"error_code": code, "message": message}, code)
+
+
+def _user_at(client: tuple[str, int], server: tuple[str, int]) -> int | None:
+    """Who owns the other end of a connection over loopback. Only Linux tells."""
+    ends = [
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}" for host, port in (client, server)
+    ]
+    for table in filter(Path.exists, map(Path, ("/proc/net/tcp", "/proc/net/tcp6"))):
+        with table.open() as lines:
+            for fields in map(str.split, lines):
+                # An end that has been closed shows as root's, and has no inode.
+                if [each[-13:] for each in fields[1:3]] == ends and fields[9] != "0":
+                    return int(fields[7])
+    return None
 
 
 class Guard:
@@ -49,4 +66,10 @@ class Guard:
             )
             refusal.headers["WWW-Authenticate"] = 'Basic realm="Walbrook", charset="UTF-8"'
             return refusal
+        if not self._login and sys.platform == "linux" and path not in ("/health", "/metrics"):
+            user = _user_at(request.scope["client"], request.scope["server"])
+            if user not in (0, os.getuid()):
+                return error_response(
+                    403, "With no login, the API answers only the worker's own user: set api_password."
+                )
         return None

@@ -96,7 +96,7 @@ class ApiServer:
                 f"Cannot listen on {address} ({cause}): stop what uses it, or give another --listen."
             ) from None
         self._server = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, headers=_HEADERS, timeout_graceful_shutdown=2)
+            uvicorn.Config(app, log_config=None, proxy_headers=False, headers=_HEADERS, timeout_graceful_shutdown=2)
         )
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="api", daemon=True)
         self._thread.start()
