@@ -8,7 +8,7 @@ import numpy as np
 import psycopg
 from psycopg import sql
 
-from producer.postgres import Connection, first_line, one_row, text_encoding
+from producer.postgres import Connection, first_line, is_outage, one_row, text_encoding
 from producer.source import Attribute, PgType, SourceTable
 from producer.typemap import under_domains
 from producer.vetting import statement
@@ -102,9 +102,9 @@ def parse_condition(
     except psycopg.errors.InvalidObjectDefinition:
         cause = "must give the same answer for a row for ever, unlike now() or a cast between time zones"
         raise UsageError(f"{cause}: compare with constants, such as at >= '2027-01-01Z'.") from None
-    except psycopg.OperationalError:
-        raise
     except psycopg.Error as error:
+        if is_outage(error):
+            raise
         cause = first_line(error).replace("index predicate", "`where`")
         raise UsageError(f"is no condition on one row ({cause}): correct it.") from None
     return condition

@@ -103,7 +103,8 @@ class Follower:
             return
 
         new_settings = self._take_settings(ruling)
-        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys()])
+        # A column that new settings show is not new, so its default says nothing of older rows.
+        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys() if not new_settings])
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
         if reason := new_settings or reason:
@@ -181,7 +182,8 @@ class Follower:
             reason = FIRST_COPY
         self.notes = replace(self.notes, is_complete=False)
         self.table = replace(self.table, generation=self._clock.next_cut, start=self.position, reason=reason)
-        self._set_shape(self.builder.build(self.notes.widened, {}))
+        kept = self.table.shape.columns if self.table.policy.keeps_rows else ()
+        self._set_shape(self.builder.rebuild(self.notes.widened, kept))
         self.open_keys.clear()
         if not unbroken:
             self.break_events()
@@ -242,9 +244,11 @@ class Follower:
         return not (self.table.policy.storage.erase_within or any(c.hashed for c in self.table.shape.key_columns))
 
     def is_settled_at(self, lsn: Lsn) -> bool:
+        return not (self.is_unpublished or self.refusals or self.notes.stop) and self.matches_catalog_at(lsn)
+
+    def matches_catalog_at(self, lsn: Lsn) -> bool:
         """Whether the table had at that position the columns and parts that the catalog shows."""
-        is_whole = not (self.is_unpublished or self.refusals or self.notes.stop)
-        return is_whole and lsn >= max([self.notes.held_until, *(heap.since for heap in self.heaps.values())])
+        return lsn >= max([self.notes.held_until, *(heap.since for heap in self.heaps.values())])
 
     def is_busy(self, ack: Ack | None) -> bool:
         """Whether the table needs a cut although it has no events."""

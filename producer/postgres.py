@@ -47,6 +47,7 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "keepalives_count": 4,
 }
+_ROW_ERROR_CLASSES = ("22", "23", "2F", "38", "39", "54", "P0")
 LOCK_TIMEOUT = "1200ms"  # for DDL. Just over the default deadlock_timeout, after which an autovacuum gives way
 _REFUSALS = ("password", "does not exist", "pg_hba.conf", "permission denied", "not permitted", "must be superuser")
 _LIMITS = ("too many", "connection slots", "max_wal_senders")
@@ -156,7 +157,12 @@ def first_line(error: BaseException) -> str:
 
 def is_about_a_row(error: Exception) -> TypeGuard[psycopg.Error]:
     """Whether an expression failed on some value."""
-    return isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(("22", "23", "2F", "38", "39", "P0"))
+    return isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_ROW_ERROR_CLASSES)
+
+
+def is_outage(error: psycopg.Error) -> bool:
+    """Whether the same query may work on a new connection."""
+    return isinstance(error, psycopg.OperationalError) and not is_about_a_row(error)
 
 
 def without_values(error: psycopg.Error) -> str:

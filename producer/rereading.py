@@ -14,7 +14,7 @@ from pathlib import Path
 import psycopg
 
 from producer.follower import Follower
-from producer.postgres import without_values
+from producer.postgres import is_outage, without_values
 from producer.registry import Registry
 from producer.router import Router
 from producer.row_reader import RowReader, TableBusyError
@@ -66,9 +66,9 @@ class Rereader:
                 follower.open_keys.clear()
                 if touch := _next_touch(follower):
                     self._advance(follower, touch, lsn, deadline)
-        except psycopg.OperationalError:
-            raise
         except psycopg.Error as error:
+            if is_outage(error):
+                raise
             if follower.open_keys:
                 follower.renew(f"rows that entered its `where` could not be read ({without_values(error)})")
             elif touch := _next_touch(follower):

@@ -29,7 +29,7 @@ from producer.pgoutput import (
     parse_relation,
     parse_truncate,
 )
-from producer.postgres import without_values
+from producer.postgres import is_outage, without_values
 from producer.registry import Registry
 from producer.routes import Route, Writer
 from producer.sink import Sink, into_pieces
@@ -132,9 +132,9 @@ class Router:
                 if len(follower.open_keys) > MOST_OPEN_KEYS:
                     follower.renew("too many rows may have entered its `where` without their large values")
                 return kinds
-        except psycopg.OperationalError:
-            raise
         except psycopg.Error as error:
+            if is_outage(error):
+                raise
             cause = without_values(error)
             self._registry.judge.forget()
             self._registry.look_again()

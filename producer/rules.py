@@ -79,9 +79,9 @@ class Rulebook:
         names = [each for each in names if self._regexes or self._matching(each)]
         lost = {each for each in names if each != name and each in taken}
         sections = (
-            {key: value for key, value in section.items() if each not in lost or key in PRIVACY}
-            for each in names
-            for _, section in self._matching(each)
+            {key: value for key, value in section.items() if matched - lost or key in PRIVACY}
+            for pattern, section in self._sections
+            if (matched := {each for each in names if pattern.matches(*each)})
         )
         branches = by_branch(merged(sections))
         exact = merged(section for pattern, section in self._matching(name) if pattern.is_exact)

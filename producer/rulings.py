@@ -14,7 +14,7 @@ from producer.vetting import Access, Refusal, Verdict, statement, vet
 from schemas.columns import INTEGERS, Kind
 from schemas.errors import UsageError, did_you_mean
 from schemas.names import feed_id, feed_label, lake_path, split_name
-from schemas.policy import Mode, Policy, Storage
+from schemas.policy import ERASURE_SHARES, Mode, Policy, Storage
 from schemas.problems import Code
 from schemas.settings import Settings
 from schemas.table_settings import SHARD_BY_SUFFIX, TableSettings, by_branch
@@ -104,11 +104,10 @@ class Judge:
             key = pipeline.hash_secret if own.hash else b""
         except UsageError as error:
             fault = str(error)
-        if pipeline.by_triggers and policy.mode.keeps_every_change:
-            cause = (
-                f"The mode {policy.mode} of {table.root.name} needs every version of a row, which triggers do not give"
-            )
-            fault = f"{cause}: use mirror or soft_delete, or logical capture."
+        if pipeline.by_triggers and (policy.mode.keeps_every_change or policy.ignore_truncate):
+            what = f"The mode {policy.mode}" if policy.mode.keeps_every_change else "The ignore_truncate"
+            cause = f"{what} of {table.root.name} needs every version of a row, which triggers do not give"
+            fault = f"{cause}: use a plain mirror or soft_delete, or logical capture."
         builder = ShapeBuilder(table, reading.types, verdict.key, types, hidden, hashed, key)
         ruling = Ruling(table, branch, own, rules, verdict, builder, policy, is_private=is_private)
         if fault := fault or next(_faults(ruling), None):
@@ -154,6 +153,8 @@ def _faults(ruling: Ruling) -> Iterator[str]:
         yield f"{ruling} has no key, which {what} needs: give it a primary key, or use the mode changelog."
     if own.erase_within and policy.keeps_rows:
         yield f"{ruling} keeps deleted rows on purpose, so erase_within cannot hold: make it a plain mirror."
+    if own.erase_within and own.commit_interval > (longest := 3600 * own.erase_within / ERASURE_SHARES):
+        yield f"The commit_interval of {ruling} outlasts its events under erase_within: make it at most {longest:g}."
     types = {column.name: column.type for column in ruling.builder.build((), {}).columns}
     for setting, names in (("partition_by", policy.storage.partition_by), ("cluster_by", policy.storage.cluster_by)):
         for name in names:

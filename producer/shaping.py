@@ -66,6 +66,11 @@ class ShapeBuilder:
             columns.append(Column(attribute.number, attribute.name, kind, fill, can_rescue, overridden, hashed))
         return Shape(tuple(columns), tuple(c.id for c in columns if c.name in self._key), self._root.kind == "p")
 
+    def rebuild(self, widened: Collection[int], earlier: Sequence[Column]) -> Shape:
+        """With those of the earlier fills that still stand."""
+        types = {column.id: column.type for column in self.build(widened, {}).columns if not column.hashed}
+        return self.build(widened, {c.id: c.fill for c in earlier if c.fill and c.fill.type == types.get(c.id)})
+
     def fill(self, column: Column, heaps: Sequence[Heap]) -> Fill | str | None:
         """What older rows hold in a new column, or the reason why only a copy can tell."""
         values = {each.missing for heap in heaps for each in heap.columns if each.name == column.name}

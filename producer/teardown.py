@@ -13,8 +13,7 @@ from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
 from producer.spare_settings import forget_spare
 from producer.topics import Topics
-from producer.triggers.catalog import TriggerCatalog
-from producer.triggers.objects import drop_all
+from producer.triggers.objects import drop_all, has_schema
 from producer.triggers.origin import claim_queue
 from producer.vetting import statement
 from schemas.control_state import ControlState
@@ -123,9 +122,9 @@ def _slot_removals(settings: Settings) -> list[Removal]:
 
 def _queue_removals(settings: Settings) -> list[Removal]:
     with closing(connect(settings.dsn)) as connection:
-        queue = TriggerCatalog(connection, settings.queue_schema).listing().publication
+        is_there = has_schema(connection, settings.queue_schema)
     described = f"the schema {settings.queue_schema}, with its queue and the triggers that fill it"
-    return [Removal(described, partial(_drop_queue, settings))] if queue else []
+    return [Removal(described, partial(_drop_queue, settings))] if is_there else []
 
 
 def _drop_queue(settings: Settings) -> None:

@@ -13,10 +13,10 @@ from psycopg import sql
 from producer.conditions import condition_sql, type_names
 from producer.follower import Follower
 from producer.open_keys import Key
-from producer.postgres import Connection, text_encoding, without_values
+from producer.postgres import Connection, is_outage, text_encoding, without_values
 from producer.snapshots import GaveWayError, SnapshotReaders
 from schemas.control import Touch
-from schemas.errors import UnreachableError, UsageError, did_you_mean
+from schemas.errors import UsageError, did_you_mean
 from schemas.settings import Settings
 
 CHOOSING_SECONDS = 100
@@ -83,8 +83,8 @@ def choose_rows(settings: Settings, follower: Follower, choice: Choice, touch_id
         path.unlink(missing_ok=True)
         if isinstance(error, GaveWayError):
             cause = f"Choosing the rows gave way to a migration, or took over {CHOOSING_SECONDS} s"
-            raise UnreachableError(f"{cause}: try again, or touch fewer at a time.") from None
-        if isinstance(error, psycopg.Error) and not isinstance(error, psycopg.OperationalError):
+            raise UsageError(f"{cause}: try again, or touch fewer at a time.") from None
+        if isinstance(error, psycopg.Error) and not is_outage(error):
             key = ", ".join(column.name for column in table.shape.key_columns)
             raise UsageError(
                 f"The rows of {table} cannot be chosen ({without_values(error)}): correct that. Its key is {key}."

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+# A deleted row waits for a purge, then leaves the history, and then waits for a vacuum. The fourth share is slack.
+ERASURE_SHARES = 4
+
 
 class Mode(StrEnum):
     MIRROR = "mirror"

@@ -111,6 +111,9 @@ def merged(sections: Iterable[Section]) -> Section:
     for name, value in (pair for section in sections for pair in section.items()):
         if name in ("exclude", "hash"):
             value = list(dict.fromkeys([*whole.get(name, ()), *value]))
+        elif name == "also":
+            earlier = whole.get(name, {})
+            value = earlier | {target: merged([earlier.get(target, {}), more]) for target, more in value.items()}
         elif isinstance(value, dict):
             value = whole.get(name, {}) | value
         whole[name] = value

@@ -1,5 +1,6 @@
 """The columns that a table's mode and options add in the lake, and those that keep what the source has dropped."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
@@ -84,8 +85,10 @@ def lake_shape(source: Shape, policy: Policy, stored: Shape | None = None) -> Sh
             retired.append(replace(column, id=next(ids), name=name, fill=None, former_id=column.id))
 
     def is_private(column: Column) -> bool:
-        now = present.get(column.former_id or 0)
-        return column.former_id in policy.hidden or bool(now and now.hashed and not column.hashed)
+        """By its name too, since a column that takes a dropped one's name is taken for its successor."""
+        private = policy.hidden | {each.id: each.name for each in source.columns if each.hashed and not column.hashed}
+        names = (rf"_was_{re.escape(name)}(_\d+)?" for name in private.values())
+        return column.former_id in private or any(re.fullmatch(name, column.name) for name in names)
 
     return replace(source, added=(*added, *(column for column in retired if not is_private(column))))
 

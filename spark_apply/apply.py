@@ -17,7 +17,7 @@ from schemas.lsn import Lsn
 from schemas.policy import Mode
 from schemas.problems import Code, Problem
 from spark_apply.added_columns import RESET, TRUNCATE, by_name, mode_of
-from spark_apply.contents import Contents
+from spark_apply.contents import Contents, Progress
 from spark_apply.draft import Draft
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.events import Events, counts, decode
@@ -26,7 +26,7 @@ from spark_apply.lake_schema import Form
 from spark_apply.modes import EVERY_EVENT, apply_events, empty_part
 from spark_apply.ordering import FACTS, Span, chunks
 from spark_apply.reading import KafkaReader, gap_in
-from spark_apply.reconciling import RESET_ORDINAL, reconcile
+from spark_apply.reconciling import RESET_ORDINAL, moment_of, reconcile
 from spark_apply.staging import stage
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,17 @@ def apply_table(
     lake: LakeTable, contents: Contents, reader: KafkaReader, control: ControlState, table: Table
 ) -> Contents:
     shard, progress, end = table.policy.shard, lake.progress_of(table), control.positions[table.id]
-    stored = _stored_form(lake, contents, table)
+    held_in = lake.shard_with_rows(contents, table) if table.policy.keeps_rows else shard
+    stored = _stored_form(lake, contents, table, held_in)
     schema = lake.schema_for(contents, table, stored)
-    files, earlier = contents.files.get(shard, ()), contents.progress.get(shard)
+    files, earlier = contents.files.get(held_in, ()), contents.progress.get(held_in)
     resumed = (copy.points[1] for copy in table.live_copies.values() if copy.points and copy.was_resumed)
     span = Span(table, progress.position if progress else table.start, end, max(resumed, default=0))
 
+    lost = _lost_parts(table, stored, earlier)
+
     def follow(span: Span) -> Draft:
-        draft = Draft(lake.folder, schema.form(shard), max(end.largest_row, contents.largest_row(shard)))
+        draft = Draft(lake.folder, schema.form(shard), max(end.largest_row, contents.largest_row(held_in)))
         going_on = {oid for oid, part in table.parts.items() if progress and part.since <= span.start.cut}
         if stored and table.policy.keeps_rows:
             draft.take_over(files if progress else filter(lambda file: file.exists_in(lake.folder), files), stored)
@@ -55,9 +58,12 @@ def apply_table(
         if table.policy.keeps_rows:
             overlap = EVERY_EVENT if table.policy.ignore_truncate else max((at for at, _ in copies), default=0)
             span = replace(span, overlaps_until=overlap)
-        apply_span(draft, reader, lake.pipeline, span, control.layouts, copies)
-        if stored and earlier and table.policy.keeps_rows and not table.policy.ignore_truncate:
-            _end_lost_parts(draft, table, end.lsn, earlier.parts if stored.shape.partitioned else [None])
+        moment = RESET, end.lsn - 1, RESET_ORDINAL, 0, time.time_ns() // 1000
+        if lost and copies and not (progress or span.unbroken):  # they end where the new copy takes their place
+            moment = min(moment_of(copy, RESET) for copy in table.live_copies.values())
+        endings: list[_Interlude] = [(moment[1] + 1, partial(empty_part, draft, part, moment)) for part in lost]
+        interludes = sorted([*endings, *copies], key=lambda each: each[0])
+        apply_span(draft, reader, lake.pipeline, span, control.layouts, interludes)
         return draft
 
     draft = None
@@ -76,21 +82,28 @@ def apply_table(
     return contents.under(schema, lake.folder).with_shard(shard, written, lake.progress_at(table, end, written))
 
 
-def _stored_form(lake: LakeTable, contents: Contents, table: Table) -> Form | None:
+def _stored_form(lake: LakeTable, contents: Contents, table: Table, shard: str) -> Form | None:
     """That of the rows which the lake has of the table. None if none of them can stay."""
-    policy, earlier = table.policy, contents.progress.get(table.policy.shard)
+    policy, earlier = table.policy, contents.progress.get(shard)
     if earlier is None:
         return None
-    form = contents.schema.form(policy.shard)
+    form = contents.schema.form(shard)
     if (mode := mode_of(form.shape)) is not policy.mode:
         if mode is not Mode.MIRROR and not policy.is_mode_chosen:
             cause = f"{lake.folder.path} was written in the mode {mode}, and a mirror would erase what that kept"
             remedy = f'set mode = "{mode}" for {table} again, or mode = "mirror" to erase it.'
             raise Problem(Code.SETTING_UNFIT, cause, remedy).error()
         return None
-    if lake.is_fed_by(earlier, table):
-        return form if policy.keeps_rows or earlier.generation == table.generation else None
-    return replace(form, shape=by_name(form.shape, table.shape, policy)) if policy.keeps_rows else None
+    if not policy.keeps_rows:
+        return form if lake.is_fed_by(earlier, table) and earlier.generation == table.generation else None
+    if not lake.is_fed_by(earlier, table):
+        form = replace(form, shape=by_name(form.shape, table.shape, policy))
+    stored = {column.id: column for column in form.shape.columns}
+    has_keys = all(column.id in stored and column.takes(stored[column.id]) for column in table.shape.key_columns)
+    if policy.ignore_truncate and policy.mode is not Mode.CHANGELOG and not has_keys:
+        cause = f"The key of {table} changed, and the rows that ignore_truncate kept have no value for the new one"
+        raise Problem(Code.SETTING_UNFIT, cause, "give it another `target`, or unset ignore_truncate.").error()
+    return form
 
 
 def staging_form(lake: LakeTable, table: Table, copy: Copy) -> Form:
@@ -116,13 +129,15 @@ def _take_copies(draft: Draft, lake: LakeTable, reader: KafkaReader, table: Tabl
                 )
             else:
                 draft.take_over(files, manifest.form)
-    return sorted(interludes, key=lambda each: each[0])
+    return interludes
 
 
-def _end_lost_parts(draft: Draft, table: Table, lsn: Lsn, earlier: Iterable[int | None]) -> None:
+def _lost_parts(table: Table, stored: Form | None, earlier: Progress | None) -> set[int | None]:
     """No event tells of a leaf that was detached or dropped."""
-    for part in set(earlier) - table.parts.keys() if table.shape.partitioned else ():
-        empty_part(draft, part, (RESET, lsn - 1, RESET_ORDINAL, 0, time.time_ns() // 1000))
+    if not (stored and earlier and table.shape.partitioned) or table.policy.ignore_truncate:
+        return set()
+    had: set[int | None] = set(earlier.parts) if stored.shape.partitioned else {None}
+    return had - table.parts.keys() if table.policy.keeps_rows else set()
 
 
 def apply_span(

@@ -12,6 +12,7 @@ from schemas.control import Pipeline, Position, Table
 from schemas.control_state import dump_record, load_record
 from schemas.lsn import format_lsn
 from schemas.names import short_hash
+from schemas.policy import ERASURE_SHARES
 from schemas.problems import Code, Problem
 from spark_apply.added_columns import lake_shape
 from spark_apply.change_feed import change_files
@@ -21,7 +22,7 @@ from spark_apply.delta_table import Change, DeltaTable
 from spark_apply.errors import BrokenGenerationError
 from spark_apply.lake_schema import Form, LakeSchema
 from spark_apply.table_folder import DOMAIN, WORK_FOLDER, TableFolder, are_table_files
-from spark_apply.table_properties import ERASURE_SHARES, OWNER, SHARDS, properties_for, schema_in, shape_suffix
+from spark_apply.table_properties import OWNER, SHARDS, properties_for, schema_in, shape_suffix
 
 _VACUUMED = f"{WORK_FOLDER}/vacuumed"
 _ELSEWHERE = "move it away, or give another --lake or target."
@@ -147,12 +148,17 @@ class LakeTable:
         schema = contents.schema_with(
             shard, lake_shape(table.shape, table.policy, stored.shape if stored else None), storage
         )
-        former = {name for name, each in contents.progress.items() if name != shard and self.is_fed_by(each, table)}
-        return (
-            LakeSchema({n: shape for n, shape in schema.shapes.items() if n not in former}, storage)
-            if former
-            else schema
-        )
+        if (former := self.shard_with_rows(contents, table)) == shard:
+            return schema
+        return LakeSchema({name: shape for name, shape in schema.shapes.items() if name != former}, storage)
+
+    def shard_with_rows(self, contents: Contents, table: Table) -> str:
+        """The table's rows move with it to another shard, unless both have rows that must be kept."""
+        shard, progress = table.policy.shard, contents.progress
+        if table.policy.keeps_rows and shard in progress:
+            return shard
+        fed = (name for name, each in progress.items() if self.is_fed_by(each, table))
+        return max(fed, key=lambda name: progress[name].version, default=shard)
 
     def needs_rewriting(self, table: Table) -> bool:
         """A guess, that takes no look at the files."""

@@ -1,10 +1,11 @@
 """Takes a new copy into a lake table that keeps rows: only what differs changes, and nothing is erased."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from schemas.arrow_rows import Rows
 from schemas.control import Copy
 from schemas.kernel import Ints
 from schemas.policy import Mode
@@ -15,10 +16,11 @@ from spark_apply.events import Events
 from spark_apply.identity import row_digests
 from spark_apply.lake_schema import Form
 from spark_apply.modes import EVERY_EVENT, Moment, apply_events, empty_part, end_rows, files_of, open_positions
-from spark_apply.rows import conform
+from spark_apply.rows import concat, conform
 
 # Past those of a transaction's changes, and of a touch.
 RESET_ORDINAL = 1 << 41
+_BATCH_BYTES = 128 << 20
 
 
 def moment_of(copy: Copy, operation: int) -> Moment:
@@ -42,14 +44,29 @@ def reconcile(draft: Draft, part: int, copy: Copy, files: Sequence[DataFile], fo
         gone = moment_of(copy, DELETE)
         end_rows(draft, ((file, rows, same_facts(len(rows), *gone)) for file, rows in ours.not_in(theirs)))
     shape = draft.shape
-    for file, positions in theirs.not_in(ours):
-        for rows in staged.rows_at(file, shape.all_columns, positions):
-            operations, lsns, ordinals, xids, times = (np.full(len(rows), n) for n in moment_of(copy, SNAPSHOT))
-            facts, places = (operations, lsns, ordinals, xids, times), np.arange(len(rows))
-            no_rows = conform(rows[:0], shape.all_columns, shape.identity)
-            apply_events(
-                draft, Events(np.full(len(rows), part), *facts, no_rows, places[:0], rows, places, {}), EVERY_EVENT
-            )
+    new = (rows for file, places in theirs.not_in(ours) for rows in staged.rows_at(file, shape.all_columns, places))
+    if mode_of(shape) is Mode.HISTORY and not only_adds:  # their earlier versions have just ended
+        draft.add((part, rows) for rows in new)
+        return
+    for rows in _in_large_batches(new):
+        operations, lsns, ordinals, xids, times = (np.full(len(rows), n) for n in moment_of(copy, SNAPSHOT))
+        facts, places = (operations, lsns, ordinals, xids, times), np.arange(len(rows))
+        no_rows = conform(rows[:0], shape.all_columns, shape.identity)
+        events = Events(np.full(len(rows), part), *facts, no_rows, places[:0], rows, places, {})
+        apply_events(draft, events, EVERY_EVENT)
+
+
+def _in_large_batches(batches: Iterable[Rows]) -> Iterator[Rows]:
+    """Each takes a search through the table's keys."""
+    waiting: list[Rows] = []
+    size = 0
+    for rows in batches:
+        waiting.append(rows)
+        if (size := size + rows.nbytes) >= _BATCH_BYTES:
+            yield concat(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield concat(waiting)
 
 
 class _Digests:

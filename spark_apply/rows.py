@@ -40,8 +40,11 @@ def conform(rows: Rows, have: tuple[Column, ...], want: tuple[Column, ...]) -> R
         return rows
     places, schema = {column.id: place for place, column in enumerate(have)}, stored_schema(want)
     values, former_names, filled = [], {}, {}
+    taken = {column.id for column in want if column.id in places and column.takes(have[places[column.id]])}
     for column, kind in zip(want, schema.types, strict=False):
-        value, place = None, places.get(column.id, places.get(column.former_id or 0))
+        value, place = None, places.get(column.id)
+        if place is None and column.former_id and column.former_id not in taken:
+            place = places.get(column.former_id)
         # Values that no longer stand are from before the table's copy.
         if place is not None and column.takes(have[place]):
             value, former_names[column.name] = rows.column(place), have[place].name

@@ -5,12 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from pyspark.sql import SparkSession
 
 from schemas.connectors import Connector
-from schemas.control import Batch, Table
+from schemas.control import Batch, Pin, Table
 from schemas.control_state import ControlState, dump_record
 from schemas.kafka import Cluster, client_config
 from schemas.logs import pipeline_name
@@ -71,9 +72,8 @@ class Scheduler:
                 return
             if control.pipeline != self._goal[0].pipeline:  # any change to a topic brings a new epoch
                 self._reader.forget_topics()
-            pinned = control.pinned()
-            self._was_whole, self._goal = True, (pinned, self._by_path(pinned))
-            paths = self._goal[1].keys() | self._by_path(control).keys()
+            self._was_whole, self._goal = True, self._next_goal(control)
+            paths = self._goal[1].keys() | self._by_path(control.tables.values()).keys()
             self._running = {path: task for path, task in self._running.items() if not task.done()}
             self._workers = {
                 path: each for path, each in self._workers.items() if path in paths or path in self._running
@@ -104,9 +104,28 @@ class Scheduler:
         folder = None if table.policy.shard else self._connector.lake_folder
         return f"{folder}/{table.path}" if folder else table.path
 
-    def _by_path(self, control: ControlState) -> dict[str, list[Table]]:
+    def _next_goal(self, control: ControlState) -> tuple[ControlState, dict[str, list[Table]]]:
+        """A table that has left is first given what its `commit_interval` held back, ahead of any heir."""
+        earlier = self._goal[0]
+        gone = (
+            Pin(table, earlier.positions[key]) for key, table in earlier.tables.items() if key not in control.tables
+        )
+        owed = {pin.table.id: pin for pin in gone if pin.table.policy.commit_interval and self._is_owed(pin)}
+        goal = replace(control, pins=control.pins | owed).pinned()
+        held = {(pin.table.path, pin.table.policy.shard) for pin in owed.values()}
+        tables = (
+            each for key, each in goal.tables.items() if key in owed or (each.path, each.policy.shard) not in held
+        )
+        return goal, self._by_path(tables)
+
+    def _is_owed(self, pin: Pin) -> bool:
+        feed = self._workers[self._path_of(pin.table)].feeds[pin.table.id]
+        can_go_on = feed.is_flowing(pin.table) and not (feed.ack.problem or pin.position.held or pin.table.is_paused)
+        return can_go_on and not feed.has_applied(pin.table, pin.position)
+
+    def _by_path(self, tables: Iterable[Table]) -> dict[str, list[Table]]:
         found = defaultdict(list)
-        for table in control.tables.values():
+        for table in tables:
             found[self._path_of(table)].append(table)
         return dict(found)
 

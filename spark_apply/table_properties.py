@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from schemas.columns import Shape
 from schemas.control_state import dump_record, load_record
 from schemas.names import short_hash
-from schemas.policy import Storage
+from schemas.policy import ERASURE_SHARES, Storage
 from spark_apply.contents import Progress
 from spark_apply.lake_schema import LakeSchema
 
 OWNER, SHARDS = "walbrook.owner", "shards"
 _SHAPE, _STORAGE, _HISTORY, _SCHEMA = (f"walbrook.{name}" for name in ("shape", "storage", "history", "schema"))
 _RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration")
-# A deleted row waits for a purge, then leaves the history, and then waits for a vacuum. The fourth share is slack.
-ERASURE_SHARES = 4
 
 
 def shape_suffix(shard: str, shape: Shape) -> str:
@@ -44,18 +42,16 @@ def properties_for(schema: LakeSchema, owner: str, history_hours: float, earlier
     }
     hours = min(history_hours, storage.erase_within / ERASURE_SHARES) if storage.erase_within else history_hours
     history, ours = f"interval {max(round(3600 * hours), 1)} seconds", earlier.get(_HISTORY)
-    # A retention that a user has set on the table stands, unless it would keep what must be erased.
-    properties |= {name: history for name in _RETENTIONS if properties.get(name, ours) == ours or storage.erase_within}
+    properties |= _asked_for(storage)
+    # A retention that a user has set stands, unless it would keep what must be erased.
+    unset = (name for name in _RETENTIONS if properties.get(name, ours) == ours and name not in storage.properties)
+    properties |= dict.fromkeys(_RETENTIONS if storage.erase_within else unset, history)
     shapes = {shape: shard for shard, shape in schema.shapes.items()}
     properties |= {_SHAPE + shape_suffix(shard, shape): dump_record(shape).decode() for shape, shard in shapes.items()}
-    return (
-        properties
-        | _asked_for(storage)
-        | {
-            "delta.enableDeletionVectors": "true",
-            OWNER: SHARDS if any(schema.shapes) else owner,
-            _HISTORY: history,
-            _STORAGE: dump_record(storage).decode(),
-            _SCHEMA: short_hash(json.dumps([schema.in_delta, schema.partition_columns])),
-        }
-    )
+    return properties | {
+        "delta.enableDeletionVectors": "true",
+        OWNER: SHARDS if any(schema.shapes) else owner,
+        _HISTORY: history,
+        _STORAGE: dump_record(storage).decode(),
+        _SCHEMA: short_hash(json.dumps([schema.in_delta, schema.partition_columns])),
+    }

@@ -4,6 +4,7 @@ import pytest
 
 from schemas.errors import UsageError
 from schemas.lsn import parse_lsn
+from tests.support.lake import LakeRows
 
 LARGE = "(select string_agg(md5(n::text), '') from generate_series(1, 300) n)"
 TABLE = f"create table t (id int primary key, v text, body text); insert into t values (1, 'a', {LARGE}), (2, 'b', '')"
@@ -177,3 +178,49 @@ def test_a_mode_that_needs_a_key_is_refused_without_one(schema):
     schema.play("create table t (n int); alter table t replica identity full")
     with pytest.raises(UsageError, match="has no key"):
         schema.configure(mode="history")
+
+
+def test_older_versions_get_a_default_through_a_resync_but_not_that_of_a_column_that_was_private(schema):
+    schema.begin_with(
+        "create table t (id int primary key); insert into t values (1); alter table t add a int default 1;"
+        "update t set a = 2",
+        mode="history",
+        exclude="a",
+    )
+    schema.pipeline.change_tables("pause", f"{schema.name}.t")
+    schema.play("alter table t add b int default 7")
+    resync(schema)
+    schema.pipeline.change_tables("resume", f"{schema.name}.t")
+    schema.assert_verified()
+    schema.configure(unset=["exclude"])
+    schema.assert_verified()
+    assert schema.lake("select a, b from t order by _lsn") == [(None, 7), (2, 7)]
+
+
+def test_a_former_column_has_only_old_values_and_goes_once_its_name_is_private(schema):
+    schema.begin_with("create table t (id int primary key, n bigint); insert into t values (1, 1)", mode="history")
+    schema.assert_verified("alter table t alter n type int using 2")
+    schema.assert_verified("update t set n = 3")
+    assert schema.lake("select n, _was_n from t order by _lsn") == [(None, 1), (2, None), (3, None)]
+    schema.assert_verified("alter table t drop n")
+    schema.assert_verified("alter table t add n int")
+    schema.configure(exclude=["n"])
+    schema.assert_verified()
+    assert not [name for name in LakeRows(schema.path()).types if name.startswith("_was_")]
+
+
+def test_a_swap_to_a_partitioned_table_leaves_no_two_versions_valid_at_once(schema):
+    schema.begin_with("create table t (id int primary key); insert into t values (1)", mode="history")
+    schema.assert_verified(
+        """begin; drop table t; create table t (id int primary key) partition by range (id);
+           create table rest partition of t default; insert into t values (1); commit"""
+    )
+    (_, ended), (began, _) = schema.lake("select _valid_from, _valid_to from t order by _lsn")
+    assert ended == began
+
+
+def test_ignore_truncate_stops_at_a_key_that_its_rows_lack(schema):
+    schema.begin_with(TABLE, ignore_truncate=True)
+    schema.play("truncate t; alter table t alter id type text")
+    assert "have no value for the new one" in schema.pipeline.settle().stderr
+    assert schema.lake("select id from t order by id") == [(1,), (2,)]

@@ -137,6 +137,7 @@ def test_a_new_rule_takes_values_out_of_a_history_too(schema):
         ({"hsah": ["email"]}, "did you mean hash"),
         ({"exclude": ["email"], "partition_by": ["email"]}, "it is private"),
         ({"erase_within": 1, "mode": "history"}, "keeps deleted rows"),
+        ({"erase_within": 1, "commit_interval": 901}, "at most 900"),
     ],
 )
 def test_a_bad_rule_is_refused(schema, settings, cause):
@@ -149,6 +150,7 @@ def test_erase_within_clears_a_deleted_row_out_of_every_file(schema):
     schema.begin_with(
         "create table t (id int primary key, v text); insert into t values (1, 'doomed'), (2, 'stays')",
         erase_within=0.002,
+        properties={"delta.deletedFileRetentionDuration": "interval 7 days"},
     )
     config = Topics(Cluster(schema.pipeline.status()["kafka"])).configs([topic := schema.table()["topic"]])[topic]
     assert (config["retention.ms"], config["segment.ms"]) == ("3600", "1800")

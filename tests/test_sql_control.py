@@ -2,6 +2,7 @@
 
 import psycopg
 import pytest
+from psycopg.types.json import Jsonb
 
 from tests.support.pipeline import eventually, walbrook
 
@@ -103,6 +104,24 @@ def test_only_roles_that_were_granted_it_may_use_it(shared, call):
         connection.execute(f"grant usage on schema walbrook to public; set role {shared.database.name}_guest")
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             connection.execute(f"select from walbrook.{call}")
+
+
+@pytest.mark.parametrize("settings", [{"where": "f()"}, {"also": {"a.b": {"where": "f()"}}}, {"also": '{"a.b": {}}'}])
+def test_another_role_cannot_have_the_pipeline_run_its_sql(shared, settings):
+    with shared.database.connect_as_admin() as connection:
+        connection.execute(f"set session authorization {shared.database.name}_job")
+        with pytest.raises(psycopg.errors.InsufficientPrivilege, match="runs with the rights of"):
+            connection.execute("select walbrook.add_table('idle.t', %s)", [Jsonb(settings)])
+
+
+def test_a_touch_runs_no_cast_of_its_caller(job):
+    with job.transaction(force_rollback=True):
+        job.execute(
+            """create type pg_temp.mood as enum ('1');
+               create function pg_temp.as_text(pg_temp.mood) returns text language sql return (1 / 0)::text;
+               create cast (pg_temp.mood as text) with function pg_temp.as_text"""
+        )
+        assert job.execute("select walbrook.touch('idle.t', array['1'::pg_temp.mood])").fetchone()[0]
 
 
 def test_its_tables_are_never_followed_and_another_schema_of_that_name_is_left_alone(shared, database):

@@ -228,3 +228,23 @@ def test_commit_interval_holds_changes_back_until_someone_waits(schema):
         eventually(lambda: schema.table("quick")["rows"] == number)  # noqa: B023
     assert schema.table()["rows"] <= 1
     assert schema.assert_equal()["t"]["rows"] == 4
+    schema.play("insert into t values (5); insert into quick values (5)")
+    eventually(lambda: schema.table("quick")["rows"] == 5)
+    path = schema.path()
+    schema.play("drop table t")
+    eventually(lambda: len(query_lake(path)) == 5)
+
+
+def test_a_history_moves_with_its_table_to_another_shard(schema):
+    schema.begin_with(SHARDS + "drop table t_3", "t_*", target=f"{schema.name}.t", shard="auto", mode="history")
+    schema.assert_verified("update t_2 set v = 20")
+    schema.assert_verified("alter table t_2 rename to t_7")
+    assert schema.lake("select _shard, v from t order by 1, _lsn") == [("1", 1), ("7", 2), ("7", 20)]
+
+
+def test_a_rename_does_not_change_which_section_wins(schema):
+    schema.play("create table t (id int primary key, v int); insert into t values (1, 1), (2, 2)")
+    schema.configure("*", where="id > 0", also={f"{schema.name}.more": {"exclude": ["v"]}})
+    schema.begin_with("", where="id > 1", also={f"{schema.name}.more": {"commit_interval": 1}})
+    schema.assert_verified("alter table t rename to u; insert into u values (3, 3)")
+    assert schema.lake("select * from t order by id", "more") == [(2, None), (3, None)]

@@ -89,6 +89,35 @@ def test_filters_hashes_shards_soft_deletes_and_touches_work(schema):
     assert rows == [("1", 1, False), ("1", 1, True), ("2", 1, False), ("2", 3, True)]
     with pytest.raises(UsageError, match="needs every version of a row"):
         schema.configure("t_*", mode="history")
+    with pytest.raises(UsageError, match="needs every version of a row"):
+        schema.configure("t_*", ignore_truncate=True)
+
+
+def test_a_leaf_that_is_refused_for_a_while_costs_the_others_no_changes(schema):
+    schema.begin(
+        """create table t (id int, v int) partition by range (id); alter table t add primary key (id);
+           create table low partition of t for values from (0) to (10); insert into t values (1, 0)"""
+    )
+    high = f"{schema.name}.high"
+    schema.database.as_admin(f"create table {high} partition of {schema.name}.t for values from (10) to (20)")
+    schema.play("update low set v = 1")
+    assert schema.pipeline.settle().returncode == 1
+    schema.database.as_admin(f"alter table {high} owner to {schema.database.name}")
+    eventually(lambda: schema.table()["state"] == "STREAMING")
+    schema.assert_equal()
+
+
+def test_an_old_truncate_in_the_queue_spares_a_newer_copy(database, new_pipeline):
+    database.run(TABLE)
+    pipeline = new_pipeline("t", "--capture", "trigger").start()
+    pipeline.wait()
+    pipeline.change_tables("pause", "t")
+    database.run("truncate t; alter table t disable trigger user; insert into t values (3, 3)")
+    eventually(lambda: pipeline.tables()["public", "t"]["copies"] == 2)
+    for action in ("stop", "resume"):
+        pipeline.client.request("PUT", f"/connectors/{pipeline.name}/{action}")
+    pipeline.change_tables("resume", "t")
+    pipeline.assert_equal("public")
 
 
 def test_live_changes_go_ahead_of_a_backfill_and_no_version_shows_half_of_it(schema):
@@ -129,6 +158,7 @@ def test_status_shows_the_queue_and_drop_removes_the_triggers(database, new_pipe
     pipeline.stop()
     done = walbrook("produce", *pipeline.flags, "--capture", "logical")
     assert (done.returncode, "was made with --capture trigger" in done.stderr) == (2, True), done.stderr
+    database.run(f"drop table walbrook_queue_{pipeline.name}.queue; update t set v = 2")
     assert "the triggers that fill it" in walbrook("drop", *pipeline.flags, "--yes").stdout
     left = "select (select count(*) from pg_trigger) + (select count(*) from pg_namespace where nspname ~ 'walbrook')"
     assert database.value(left) == 0

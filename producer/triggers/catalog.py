@@ -22,8 +22,11 @@ select p.oid, proname, prosrc, array(
                                       and refobjid = p.oid and classid = 'pg_trigger'::regclass) order by t.oid)
 from pg_proc p join pg_namespace n on n.oid = pronamespace where nspname = %s
 """
-# A statement on a parent fires no statement trigger of its partitions or heirs, and a subscription fires none at all.
-_NEEDS_ROW_TRIGGERS = "select inhrelid from pg_inherits union select srrelid from pg_subscription_rel"
+# A statement on a parent fires no statement trigger of its partitions or heirs, and shows their rows to the parent's.
+# A subscription fires none at all.
+_NEEDS_ROW_TRIGGERS = """
+select unnest(array[inhrelid, inhparent]) from pg_inherits union select srrelid from pg_subscription_rel
+"""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ create table {{0}}.queue (
     is_backfill boolean not null default (current_setting('application_name') ilike '%backfill%'),
     heap oid not null,
     size integer not null default 1,
-    keys jsonb  -- each an array of texts; NULL for a TRUNCATE
+    keys jsonb,  -- each an array of texts; NULL for a TRUNCATE
+    truncated_at pg_lsn
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
 create index on {{0}}.queue (xid);
 create table {{0}}.marks (pipeline text primary key, sent pg_lsn not null, cleared pg_lsn not null);
@@ -37,8 +38,10 @@ declare
     names text[] := array[{names}];
     key_of text;
 begin
-    if tg_op = 'TRUNCATE' then
-        insert into {queue} (heap) values (tg_relid);
+    if to_regclass({queue_name}) is null then
+        return null;
+    elsif tg_op = 'TRUNCATE' then
+        insert into {queue} (heap, truncated_at) values (tg_relid, pg_current_wal_insert_lsn());
     elsif tg_level = 'STATEMENT' and names = {known} then
         if tg_op = 'INSERT' then
             {on_insert};
@@ -75,6 +78,11 @@ def create_schema(connection: Connection, schema: str) -> None:
     connection.execute(statement(_SCHEMA, schema).encode())
 
 
+def has_schema(connection: Connection, schema: str) -> bool:
+    query = "select from pg_namespace where nspname = %s and obj_description(oid, 'pg_namespace') = %s"
+    return bool(connection.execute(query, [schema, OUR_COMMENT]).rowcount)
+
+
 def key_of(heap: Heap) -> list[Attribute]:
     return [heap.attributes[number - 1] for number in sorted(heap.key_index.columns)] if heap.key_index else []
 
@@ -106,6 +114,7 @@ def function_body(schema: str, heap: Heap) -> str:
     return _FUNCTION.format(
         names=", ".join(f"(pg_identify_object_as_address(1259, tg_relid, {c.number})).object_names[3]" for c in key),
         queue=queue,
+        queue_name=literal(queue),
         known=f"array[{', '.join(literal(column.name) for column in key)}]",
         on_insert=record("new_rows"),
         on_update=record("old_rows", "new_rows"),

@@ -4,6 +4,7 @@ An entry is found by its transaction, and not by its id or time. So one that com
 Only the queue itself outlasts the producer: after a start all of it is sent again, which rows' present states allow.
 """
 
+import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ from schemas.lsn import Lsn, format_lsn, parse_lsn
 
 _BATCH_KEYS, _CLEARED_AT_ONCE = 20_000, 50_000
 _NEW = """
-select heap, keys is null, is_backfill, array_agg(id order by id), array_agg(size order by id) from {}.queue
+select heap, keys is null, is_backfill, max(truncated_at)::text,
+       array_agg(id order by id), array_agg(size order by id) from {}.queue
 where xid >= pg_snapshot_xmax(%(seen)s::pg_snapshot) or xid = any(array(select pg_snapshot_xip(%(seen)s::pg_snapshot)))
 group by 1, 2, 3, id / 10000 order by id / 10000
 """
@@ -38,6 +40,7 @@ class Waiting:
     truncates: deque[Ints] = field(default_factory=deque)
     live: deque[Ints] = field(default_factory=deque)
     backfill: deque[Ints] = field(default_factory=deque)
+    truncated_at: Lsn = 0  # the last time
 
     def __bool__(self) -> bool:
         return bool(self.truncates or self.live or self.backfill)
@@ -53,8 +56,9 @@ class Queue:
 
     def look(self, under_snapshot: Connection) -> None:
         found = under_snapshot.execute(statement(_NEW, self._schema).encode(), {"seen": self._seen}, prepare=False)
-        for heap, is_truncate, is_backfill, ids, sizes in found:
+        for heap, is_truncate, is_backfill, truncated_at, ids, sizes in found:
             waiting, batches = self.waiting[heap], np.cumsum(sizes) // _BATCH_KEYS
+            waiting.truncated_at = max(waiting.truncated_at, parse_lsn(truncated_at or "0/0"))
             line = waiting.truncates if is_truncate else waiting.backfill if is_backfill else waiting.live
             line += np.split(np.array(ids, np.int64), np.flatnonzero(np.diff(batches)) + 1)
         (self._seen,) = one_row(under_snapshot, "select pg_current_snapshot()::text")
@@ -72,13 +76,15 @@ class Queue:
         """Call before the cut. This commit also flushes any that the snapshot shows and that did not wait for that."""
         self._connection.execute(statement("update {}.marks set sent = %s", self._schema).encode(), [format_lsn(lsn)])
 
-    def clear(self, lsn: Lsn) -> None:
-        """Some of the entries that were sent up to there, so that a large backlog does not hold up the stream."""
-        batches, count = [], 0
-        while self._sent and self._sent[0][0] <= lsn and count < _CLEARED_AT_ONCE:
-            batches.append(self._sent.popleft()[1])
-            count += len(batches[-1])
-        if batches:
-            query = "with gone as (delete from {0}.queue where id = any(%s::int8[])) update {0}.marks set cleared = %s"
-            parameters = np.concatenate(batches).tolist(), format_lsn(lsn)
-            self._connection.execute(statement(query, self._schema).encode(), parameters, prepare=False)
+    def clear(self, lsn: Lsn, seconds: float) -> None:
+        """The entries that were sent up to there. It stops in time, so that a backlog does not hold up the stream."""
+        deadline = time.monotonic() + seconds
+        query = "with gone as (delete from {0}.queue where id = any(%s::int8[])) update {0}.marks set cleared = %s"
+        while time.monotonic() < deadline and (ids := self._take_sent(lsn)):
+            self._connection.execute(statement(query, self._schema).encode(), (ids, format_lsn(lsn)), prepare=False)
+
+    def _take_sent(self, lsn: Lsn) -> list[int]:
+        ids: list[int] = []
+        while self._sent and self._sent[0][0] <= lsn and len(ids) < _CLEARED_AT_ONCE:
+            ids += self._sent.popleft()[1].tolist()
+        return ids

@@ -52,7 +52,7 @@ class QueueStream(Stream):
             self._tend()
 
     def _confirm(self, lsn: Lsn) -> None:
-        self._queue.clear(lsn)
+        self._queue.clear(lsn, self._settings.cut_interval / 2)
 
     def _send(self, view: View, lsn: Lsn) -> None:
         waiting = self._queue.waiting
@@ -79,17 +79,16 @@ class QueueStream(Stream):
     ) -> bool:
         """False if some must wait. The keys of a table that does not flow are of no use, since it will be copied."""
         while batches:
-            followers = [
-                each for each in self._registry.by_heap.get(heap, ()) if not (each.notes.stop or each.refusals)
-            ]
-            if not all(follower.is_settled_at(lsn) for follower in followers):
+            followers = [each for each in self._registry.by_heap.get(heap, ()) if not each.notes.stop]
+            if not all(follower.matches_catalog_at(lsn) for follower in followers):
                 return False
             try:
                 for follower in followers:
-                    if are_truncates:
-                        self._router.send_truncate(follower, heap, self._reader.next_facts(1)[0])
-                    else:
+                    if not are_truncates:
                         self._send_rows(follower, heap, batches[0])
+                    # An earlier one shows in the copy, whose rows may have no keys in the queue.
+                    elif self._queue.waiting[heap].truncated_at >= follower.heaps[heap].since:
+                        self._router.send_truncate(follower, heap, self._reader.next_facts(1)[0])
             except TableBusyError:
                 return False
             self._queue.note_sent(batches.popleft(), lsn)

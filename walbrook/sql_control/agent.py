@@ -100,6 +100,11 @@ class Agent:
             refusal = str(bad_setting(error.errors()[0]) if isinstance(error, ValidationError) else error)
             log.warning("A request from SQL is refused. %s", refusal)
             return refusal
+        except WalbrookError:
+            raise
+        except Exception as error:  # or it would stand in the way of every later one
+            log.exception("A request from SQL failed")
+            return f"It failed with {type(error).__name__}: see the worker's log."
         return None
 
     def _installed(self) -> Connection | None:
@@ -121,6 +126,8 @@ class Agent:
                     pause = _TICK_SECONDS if self._tick() else _LOOK_SECONDS
             except psycopg.Error as error:
                 self._hang_up(error)
+            except Exception as error:
+                self._complain(f"The schema walbrook cannot be served just now ({type(error).__name__}: {error}).")
         self._hang_up(None)
 
     def _tick(self) -> bool:
@@ -152,7 +159,8 @@ class Agent:
                 self._goal = synced_at = None
         news, (last_at, last_news) = _fields(status), self._reported
         age = time.monotonic() - last_at
-        if synced_at or age > (_LOOK_SECONDS if news != last_news else _IDLE_REPORT_SECONDS):
+        is_due = synced_at or age > (_LOOK_SECONDS if news != last_news else _IDLE_REPORT_SECONDS)
+        if is_due and not self._stopped.is_set():  # or it could bring a deleted pipeline's row back
             text = json.dumps(_fields(status, "applied_lsn", "cut_lsn", "confirmed_lsn"), ensure_ascii=False)
             connection.execute(_REPORT, {"name": status.name, "status": text, "at": synced_at, "error": failure})
             self._reported, self._goal = (time.monotonic(), news), None if synced_at else self._goal

@@ -53,6 +53,12 @@ begin
         raise invalid_parameter_value using message = format(
             'The pipelines of this database are %s: name one with pipeline => ...', array_to_string(known, ', '));
     end if;
+    if (jsonb_path_exists(body, 'lax $.**.where') or jsonb_typeof(body #> '{settings,also}') = 'string')
+        and not pg_has_role(session_user, current_user, 'member')
+    then
+        raise insufficient_privilege using message = format(
+            'A where runs with the rights of %s: set it as that role, or with walbrook tables set.', current_user);
+    end if;
     -- A plain name is checked at once. The pipeline checks all else.
     if pattern is null or action <> 'remove' and pattern !~ '[*/",]' and not exists (
         select from pg_class c join pg_namespace n on n.oid = relnamespace
@@ -86,8 +92,9 @@ create or replace function walbrook.touch(
 ) returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp
 set datestyle = 'ISO,MDY' set intervalstyle = postgres set extra_float_digits = 3 as $$
 begin
+    -- A cast of the keys could be the caller's own function.
     return walbrook._ask('touch', table_name, pipeline, jsonb_build_object(
-        'keys', keys::text[], 'order_by', order_by, 'descending', coalesce(descending, false)));
+        'keys', nullif(concat(keys), '')::text[], 'order_by', order_by, 'descending', coalesce(descending, false)));
 end $$;
 
 create or replace function walbrook.wait_for_lake(timeout interval default '5 minutes', pipeline text default null)
@@ -96,6 +103,7 @@ declare
     began timestamptz := clock_timestamp();
     is_synced boolean;
     failure text;
+    expected bigint;
 begin
     if pg_current_xact_id_if_assigned() is not null then
         raise active_sql_transaction using message = 'This transaction has written something, which cannot reach the '
@@ -106,8 +114,15 @@ begin
     end if;
     -- The pipelines see this lock. A write would not show before the commit, and would hold up their copies.
     perform pg_advisory_xact_lock_shared(1464618060, 1);
+    -- Just after the install, only some may have reported.
+    select count(*) into expected from (
+        select pubowner, obj_description(oid, 'pg_publication') from pg_publication union all
+        select nspowner, obj_description(oid, 'pg_namespace') from pg_namespace where nspname ~ '^walbrook_queue_'
+    ) made (owner, remark)
+    where pg_get_userbyid(owner) = current_user and remark = 'Made by Walbrook' and wait_for_lake.pipeline is null;
     loop
-        select bool_and(coalesce(synced_at >= began, false)), string_agg(sync_error, ' ') into is_synced, failure
+        select bool_and(coalesce(synced_at >= began, false)) and count(*) >= expected, string_agg(sync_error, ' ')
+        into is_synced, failure
         from walbrook._reports r where r.pipeline = coalesce(wait_for_lake.pipeline, r.pipeline);
         exit when is_synced;
         if clock_timestamp() > began + timeout then
