@@ -59,6 +59,8 @@ def new_arena(kinds: Sequence[type[System]], runs: int, scale: float) -> Iterato
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="walbrook-bench-")))
         postgres = stack.enter_context(closing(PostgresServer(_SERVER)))
-        node = stack.enter_context(closing(KafkaNode(home, resolve(KAFKA, Settings.model_validate({}), print))))
+        node = stack.enter_context(
+            closing(KafkaNode(home, resolve(KAFKA, Settings.model_validate({}), print), is_open=True))
+        )
         source = stack.enter_context(psycopg.connect(postgres.dsn, autocommit=True))
         yield Arena(Services(postgres.dsn, node.address, home), source, kinds, runs, scale, stack)

@@ -1,6 +1,7 @@
 """A single Apache Kafka node on loopback, with its data in a folder of its own."""
 
 import base64
+import secrets
 import signal
 import socket
 import subprocess
@@ -9,15 +10,22 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import SecretStr
 
 from infra.java import find_java
 from infra.processes import LOOPBACK, Child, free_port
 from schemas.errors import UnreachableError, UsageError
+from schemas.kafka import Cluster
+from schemas.settings import Settings
 
 _PROPERTIES = {
     "process.roles": "broker,controller",
     "node.id": 1,
     "controller.listener.names": "CONTROLLER",
+    "inter.broker.listener.name": "CLIENTS",
+    "sasl.enabled.mechanisms": "PLAIN",
+    "sasl.mechanism.inter.broker.protocol": "PLAIN",
+    "sasl.mechanism.controller.protocol": "PLAIN",
     "log.dirs": "data",
     "auto.create.topics.enable": "false",
     # With no replica, only the disk keeps what the slot has let go.
@@ -34,6 +42,7 @@ _PROPERTIES = {
     "socket.send.buffer.bytes": -1,
     "socket.receive.buffer.bytes": -1,
 }
+_USER = "walbrook"
 _JAVA_OPTIONS = ("-Xmx1g", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
 
 
@@ -58,12 +67,32 @@ def running_address(state: Path) -> str | None:
     return None
 
 
+def password_file(state: Path) -> Path:
+    return node_folder(state) / "password"
+
+
+def with_login(settings: Settings, address: str, *, by_reference: bool = False) -> Settings:
+    """With the password of the state folder's node, if that is what listens at the address."""
+    path = password_file(settings.state_folder)
+    if address != running_address(settings.state_folder) or not path.exists():
+        return settings
+    login = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN", "sasl.username": _USER}
+    login["sasl.password"] = f"${{file:{path}}}" if by_reference else path.read_text()
+    options = settings.kafka_options | {name: SecretStr(value) for name, value in login.items()}
+    return settings.model_copy(update={"kafka_options": options})
+
+
+def cluster_at(address: str, settings: Settings) -> Cluster:
+    return Cluster.at(address, with_login(settings, address))
+
+
 def _lock(state: Path) -> FileLock:
     return FileLock(node_folder(state) / "lock", timeout=0)
 
 
 class KafkaNode:
-    def __init__(self, state: Path, jars: Path) -> None:
+    def __init__(self, state: Path, jars: Path, *, is_open: bool = False) -> None:
+        """Any user of the machine can reach loopback, so it asks for a password unless it `is_open`."""
         folder = node_folder(state)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -74,7 +103,7 @@ class KafkaNode:
             # The same port lets an apply job that runs apart carry on.
             self._port = free_port(int((stored_address(state) or ":0").rpartition(":")[2]))
             self.address = f"{LOOPBACK}:{self._port}"
-            self._configure(folder)
+            self._configure(folder, None if is_open else _password(state))
             java = [find_java(), *_JAVA_OPTIONS, "-cp", f"{jars}/*"]
             if not (folder / "data").exists():
                 _format(folder, java, state / "kafka.log")
@@ -88,18 +117,32 @@ class KafkaNode:
     def close(self) -> None:
         self._stack.close()
 
-    def _configure(self, folder: Path) -> None:
+    def _configure(self, folder: Path, password: str | None) -> None:
         controller = f"{LOOPBACK}:{free_port()}"
+        protocol = "SASL_PLAINTEXT" if password else "PLAINTEXT"
         properties = _PROPERTIES | {
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "listeners": f"CLIENTS://{self.address},CONTROLLER://{controller}",
+            "listener.security.protocol.map": f"CLIENTS:{protocol},CONTROLLER:{protocol}",
             "controller.quorum.voters": f"1@{controller}",
         }
+        if password:
+            login = f'username="{_USER}" password="{password}" user_{_USER}="{password}"'
+            module = f"org.apache.kafka.common.security.plain.PlainLoginModule required {login};"
+            properties |= {f"listener.name.{name}.plain.sasl.jaas.config": module for name in ("clients", "controller")}
         (folder / "server.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         (folder / "address").write_text(self.address)
 
     def _is_listening(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, self._port)) == 0
+
+
+def _password(state: Path) -> str:
+    """It outlasts a start, as the port does. The folder keeps other users out."""
+    path = password_file(state)
+    if not (path.exists() and path.read_text()):
+        path.write_text(secrets.token_hex(16))
+    return path.read_text()
 
 
 def _format(folder: Path, java: list[str], log: Path) -> None:

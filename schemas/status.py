@@ -123,6 +123,7 @@ class PipelineStatus(BaseModel):
     name: str = Field(description="Its name, which is also the connector's.")
     state: PipelineState = Field(description="`STARTING`, `RUNNING`, `PAUSED`, `STOPPED` or `FAILED`.")
     kafka: str = Field(description="Kafka's address.")
+    state_folder: str = Field(description="The worker's state folder.")
     capture: str = Field(description="`logical` or `trigger`.")
     slot: str | None = Field(description="Its replication slot.")
     queue_depth: int | None = Field(description="Under triggers, the keys that are queued in the source.")

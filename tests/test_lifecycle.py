@@ -7,8 +7,10 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 from deltalake import DeltaTable
 
+from schemas.errors import UnreachableError
 from schemas.kafka import Cluster, list_topics
 from schemas.lsn import parse_lsn
 from tests.support.pipeline import WALBROOK, eventually, walbrook
@@ -32,6 +34,10 @@ def test_ctrl_c_then_catch_up_then_drop_on_the_local_node(database, new_pipeline
     (job,) = (pid for pid, args in members(group).items() if "spark_apply.job" in args)
     if (environment := Path(f"/proc/{job}/environ")).exists():
         assert database.password not in environment.read_text() + members(group)[job]
+    with pytest.raises(UnreachableError):
+        list_topics(Cluster(pipeline.status()["kafka"]), 2)
+    database.run("update t set v = 'tailed'")
+    assert "tailed" in pipeline.must("tail", "--from-start", "--limit", 1)
 
     os.killpg(group, signal.SIGINT)
     assert pipeline.process.wait(60) == 0

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from infra.jars import spark_home
 from infra.java import find_java
+from infra.kafka_node import cluster_at
 from producer.checks import Finding, Severity
 from producer.layouts import registry_client
 from schemas.errors import UsageError
-from schemas.kafka import Cluster, list_topics
+from schemas.kafka import list_topics
 from schemas.settings import Settings
 from spark_apply.s3 import S3
 
@@ -19,7 +20,7 @@ def findings(settings: Settings, *, applies: bool) -> list[Finding]:
     found = [Finding(Severity.ERROR, message) for message in _on_this_machine(settings, applies)]
     registry_client(settings)
     if settings.kafka:
-        list_topics(Cluster.at(settings.kafka, settings))
+        list_topics(cluster_at(settings.kafka, settings))
     if applies and settings.is_lake_on_s3:
         S3.of(settings).require_bucket(settings.lake_root)
     return found

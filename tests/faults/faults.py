@@ -157,7 +157,7 @@ def frozen_apply_job_wakes_after_a_second_one_tried(world):
     stage = world.process("job"), world.process("driver")
     world.reach("commit")
     with frozen(*stage):
-        done = walbrook("apply", *flags, "--state", world.home / "second")
+        done = walbrook("apply", *flags, "--state", world.home / "state")
     assert (done.returncode, "Another apply job" in done.stderr) == (2, True), done.stderr
 
 

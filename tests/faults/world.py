@@ -9,8 +9,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import psutil
 from confluent_kafka.admin import AdminClient
 
+from infra.kafka_node import cluster_at
 from schemas.errors import WalbrookError
-from schemas.kafka import Cluster, client_config
+from schemas.kafka import client_config
+from schemas.settings import Settings
 from tests.faults.bank import SETUP, TOTALS, Auditor, Teller, total
 from tests.support.database import Database
 from tests.support.pipeline import Pipeline, eventually
@@ -67,7 +69,9 @@ class World:
 
     @property
     def kafka(self):
-        return AdminClient(client_config(Cluster(self.pipeline.status()["kafka"])))
+        return AdminClient(
+            client_config(cluster_at(self.pipeline.status()["kafka"], Settings(state=self.home / "state")))
+        )
 
     def table(self, name):
         return self.pipeline.tables()["public", name]

@@ -27,7 +27,7 @@ def start_services(stack, folder):
     if not os.environ.get("PG_BIN") and _docker_answers():
         return _containers(stack)
     postgres = stack.enter_context(closing(PostgresServer(SERVER_SETTINGS)))
-    node = stack.enter_context(closing(KafkaNode(folder, resolve(KAFKA, Settings(), print))))
+    node = stack.enter_context(closing(KafkaNode(folder, resolve(KAFKA, Settings(), print), is_open=True)))
     return Services(postgres.dsn, node.address)
 
 

@@ -9,7 +9,7 @@ import typer
 from infra import spark
 from infra.jars import spark_home, spark_jars
 from infra.java import find_java
-from infra.kafka_node import running_address
+from infra.kafka_node import running_address, with_login
 from schemas.errors import UnreachableError
 from schemas.settings import SIMPLE_SETTINGS, Settings
 from walbrook.options import with_settings
@@ -30,6 +30,7 @@ def apply(
         raise UnreachableError(
             f"No Kafka node runs in {settings.state_folder}: start `walbrook produce`, or give --kafka."
         )
+    settings = with_login(settings, kafka, by_reference=print_submit)
     jars = [fetch_jars(each, settings) for each in spark_jars(settings)]
     if print_submit:
         print(shlex.join(spark.submit_command(settings, kafka, jars)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from infra.jars import KAFKA
-from infra.kafka_node import KafkaNode, stored_address
+from infra.kafka_node import KafkaNode, cluster_at, stored_address
 from schemas.errors import NotFoundError, UsageError, WalbrookError
 from schemas.logs import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
@@ -31,7 +31,6 @@ def drop(
 
     A running pipeline is stopped first. For one that is not running, give the settings that it ran with.
     """
-    from schemas.kafka import Cluster
     from walbrook.removal import DropPlan, all_removals
 
     client = Client(settings, url, pipeline or (settings.name if "name" in settings.model_fields_set else None))
@@ -50,7 +49,7 @@ def drop(
         if not settings.kafka and stored_address(settings.state_folder):
             node = stack.enter_context(closing(KafkaNode(settings.state_folder, fetch_jars(KAFKA, settings))))
         address = node.address if node else settings.kafka
-        removals = all_removals(settings, Cluster.at(address, settings) if address else None, node)
+        removals = all_removals(settings, cluster_at(address, settings) if address else None, node)
         if _is_agreed(DropPlan.of(settings, removals), yes, dry_run):
             for removal in removals:
                 removal.carry_out()

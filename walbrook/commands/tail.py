@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,7 @@ from walbrook.client import Client
 from walbrook.options import AsJson, PipelineName, Url, with_settings
 
 
-@with_settings("kafka", "kafka_options", "name")
+@with_settings("kafka", "kafka_options", "name", "state")
 def tail(
     settings: Settings,
     names: Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Default: every table.")] = None,
@@ -31,14 +32,15 @@ def tail(
     \b
     walbrook tail shop.orders --from-start --no-follow --json
     """
-    from schemas.kafka import Cluster
+    from infra.kafka_node import cluster_at
     from walbrook.event_feed import read_events
 
     address, name = settings.kafka, pipeline or settings.name
     if url or not address:
         running = Client(settings, url, pipeline).pipeline()
         address, name = running.kafka, running.name
-    kafka = Cluster.at(address, settings)
+        settings = settings.model_copy(update={"state": Path(running.state_folder)})
+    kafka = cluster_at(address, settings)
     with suppress(KeyboardInterrupt):
         for event in islice(
             read_events(kafka, name, names or [], from_start=from_start or not follow, follow=follow), limit

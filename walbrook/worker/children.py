@@ -9,7 +9,7 @@ from pathlib import Path
 
 from infra import spark
 from infra.jars import KAFKA
-from infra.kafka_node import KafkaNode, node_folder
+from infra.kafka_node import KafkaNode, node_folder, with_login
 from infra.processes import Child
 from schemas.kafka import Cluster
 from schemas.settings import Settings
@@ -34,7 +34,7 @@ def start_apply_job(settings: Settings, kafka: Cluster, jars: Sequence[Path], st
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     command, environment = (
         spark.local_command(settings, kafka.address),
-        spark.local_environment(settings, jars, scratch),
+        spark.local_environment(with_login(settings, kafka.address), jars, scratch),
     )
     job_log = settings.state_folder / "apply.log"
     job = Child("The apply job", command, job_log, when_orphaned=signal.SIGKILL, env=environment, cwd=scratch)

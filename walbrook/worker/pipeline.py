@@ -156,6 +156,7 @@ class Pipeline:
             name=self.name,
             state=self._state(problem),
             kafka=self._kafka.address,
+            state_folder=str(self.settings.state_folder),
             capture=self.settings.capture,
             slot=None if self.settings.by_triggers else self.settings.slot_name,
             queue_depth=depth,

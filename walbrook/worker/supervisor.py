@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from confluent_kafka import KafkaException
 
 from infra.jars import spark_jars
-from infra.kafka_node import KafkaNode, stored_address
+from infra.kafka_node import KafkaNode, cluster_at, stored_address
 from producer.checks import Finding, Severity, check_source
 from producer.diagnosis import diagnose
 from producer.postgres import public_dsn
@@ -109,7 +109,7 @@ class Supervisor:
     def _start_services(self, services: ExitStack) -> Cluster:
         settings = self.settings
         _heed(findings(settings, applies=self._applies))
-        kafka = Cluster.at(settings.kafka, settings) if settings.kafka else None
+        kafka = cluster_at(settings.kafka, settings) if settings.kafka else None
         try:
             _heed(check_source(settings) if settings.source else [])
         except WalbrookError as fault:
@@ -129,7 +129,7 @@ class Supervisor:
     def _start_node(self, services: ExitStack) -> Cluster:
         self._node = start_node(self.settings, services, lambda: bool(self._slot_holders) or not self.settings.source)
         self._keepers.append(Keeper(self._node.child))
-        return Cluster.at(self._node.address, self.settings)
+        return cluster_at(self._node.address, self.settings)
 
     def _stand_by(self, kafka: Cluster) -> bool:
         """Returns once this worker leads. True if it did so at once."""
