@@ -104,7 +104,8 @@ class Follower:
 
         new_settings = self._take_settings(ruling)
         # A column that new settings show is not new, so its default says nothing of older rows.
-        reason = self._take_shape([usable[oid] for oid in copied & self.heaps.keys() if not new_settings])
+        in_lake = set(sound) if self.table.policy.keeps_rows else copied
+        reason = self._take_shape([usable[oid] for oid in in_lake & self.heaps.keys() if not new_settings])
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
         if reason := new_settings or reason:

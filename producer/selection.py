@@ -46,7 +46,7 @@ class Selection:
 
     @property
     def sections(self) -> list[tuple[str, Section]]:
-        """A later one wins."""
+        """A later one wins, so those that name one table come last."""
         configured = (
             (
                 pattern,
@@ -54,11 +54,11 @@ class Selection:
             )
             for pattern, section in self.configured_sections.items()
         )
-        return [*configured, *self.changed_sections.items()]
+        return sorted([*configured, *self.changed_sections.items()], key=lambda each: _parse(each[0]).is_exact)
 
     def with_settings(self, patterns: Iterable[str], section: Section, unset: Collection[str]) -> Selection:
         changed = dict(self.changed_sections)
-        for pattern in patterns:
+        for pattern in patterns if section or unset else ():
             changed[pattern] = {
                 name: value for name, value in changed.pop(pattern, {}).items() if name not in unset
             } | section

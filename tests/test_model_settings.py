@@ -109,6 +109,7 @@ class ShapedStage(Stage):
         for name in ("t_1", "t_2"):
             status = tables[self.name, name]
             schema = json.loads(DeltaTable(status["path"]).schema().to_json())["fields"]
+            schema = [each for each in schema if each["name"] != "_rescued_data"]
             fields = {each["metadata"].get("source_name", each["name"]).casefold(): each["name"] for each in schema}
             fields |= {each["metadata"].get("source_name", each["name"]): each["name"] for each in schema}
             lake = [row for row in query_lake(status["path"]).to_pylist() if row.get("_shard") == status["shard"]]

@@ -82,6 +82,7 @@ def test_shards_of_two_databases_meet_in_one_table(services, database, new_pipel
             source.run("create table t (id int primary key, v int); insert into t values (1, 0)")
         (tmp_path / "walbrook.toml").write_text(section.format("eu") + "\n")
         pipeline = new_pipeline("t", "--secret-variables", "SHOP").start(env=os.environ | {"SHOP": other.password})
+        pipeline.wait()
         config = other.connector_config("t") | {
             "lake_folder": "us",
             "table.t.target": "all.t",
