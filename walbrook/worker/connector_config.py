@@ -152,10 +152,11 @@ def settings_with_login(config: Config, worker: Settings) -> Settings:
         except UsageError as error:
             raise ConfigError({name: str(error)}) from None
 
+    settings = settings_of(config, worker)
     secrets = {"source": _dsn(config, allowed)}
     if reference := config.get("hash_key"):
         secrets["hash_key"] = SecretStr(allowed("hash_key", KEYS["hash_key"], reference))
-    return settings_of(config, worker).model_copy(update=secrets)
+    return settings.model_copy(update=secrets)
 
 
 def in_keys(message: str) -> str:
