@@ -10,6 +10,7 @@ from producer.rulings import Judge, require_sound
 from producer.selection import Selection, matching, require_match
 from producer.slots import find_slot
 from producer.source import Listing
+from producer.spare_settings import read_spare
 from producer.triggers.catalog import catalog_for
 from producer.vetting import incomplete_publication, statement
 from schemas.errors import UsageError, did_you_mean
@@ -47,7 +48,7 @@ def _with_sql(severity: Severity, cause: str, sql: str, afterwards: str = "") ->
 
 
 def check_source(settings: Settings, accepted: Collection[str] | None = None) -> list[Finding]:
-    """Patterns that were `accepted` earlier may match nothing now. By default all were, if the pipeline has run."""
+    """Patterns that were `accepted` earlier may match nothing now. By default, those of the last start."""
     with closing(connect(settings.dsn)) as connection:
         if connection.info.server_version < _OLDEST_VERSION:
             return [Finding(Severity.ERROR, "Walbrook needs PostgreSQL 14 or later: upgrade the server.")]
@@ -142,6 +143,12 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
     elif not publication.sends_everything and not publication.needs_mending:
         yield _with_sql(Severity.ERROR, *incomplete_publication(publication))
 
+    earlier = read_spare(settings) if publication else Selection()
+    sections = {pattern: section.given for pattern, section in settings.table.items()}
+    if accepted is None and earlier != Selection():
+        unedited = (f"table.{name}" for name, each in sections.items() if earlier.configured_sections.get(name) == each)
+        accepted = (*earlier.configured, *earlier.column_rules, *unedited)
+
     # A table that a pipeline follows may since have been renamed or dropped; its start checks the new patterns.
     def severity(pattern: str) -> Severity:
         is_old = bool(publication and publication.is_ours) if accepted is None else pattern in accepted
@@ -153,7 +160,7 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
         except UsageError as error:
             yield Finding(severity(pattern), str(error), setting="tables")
 
-    selection = Selection().with_sections({pattern: section.given for pattern, section in settings.table.items()})
+    selection = earlier.with_sections(sections)
     rulings = Judge(settings, connection).rule_on(reading, selection, {}).values()
     for pattern in settings.table:
         try:
@@ -168,6 +175,7 @@ def _tables(connection: Connection, settings: Settings, accepted: Collection[str
     rules |= dict.fromkeys(settings.exclude_columns, "exclude_columns")
     known = [name for (name,) in connection.execute(_COLUMNS)] if rules else []
     for regex, setting in rules.items():
-        if not any(map(parse_regex(regex).fullmatch, known)):
+        is_bound = any(each.regexes.get(regex) for each in earlier.bindings.values())
+        if not (is_bound or any(map(parse_regex(regex).fullmatch, known))):
             remedy = did_you_mean(regex.strip("/"), known, "it must match a whole schema.table.column.")
             yield Finding(severity(regex), f"No column matches {regex}: {remedy}", setting=setting)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -68,7 +69,11 @@ class Registry(Roster):
         before, listing = self.selection, self._catalog.listing()
         for pattern in set(self._settings.tables) - set(before.configured):
             require_match(pattern, listing)
-        self.selection = replace(before.reconfigured(self._settings.tables), excluded=self._settings.exclude_tables)
+        self.selection = replace(
+            before.reconfigured(self._settings.tables),
+            excluded=self._settings.exclude_tables,
+            column_rules=(*self._settings.include_columns, *self._settings.exclude_columns),
+        )
         if is_new and self._settings.tables and listing.publication:
             # An adopted publication may hold tables that the user did not ask for.
             self.selection = replace(self.selection, seen_rows=frozenset(listing.publication.rows.values()))
@@ -101,6 +106,10 @@ class Registry(Roster):
         return {key: Name(each.table.oid, each.table.schema, each.table.name) for key, each in self.followers.items()}
 
     def configure(self, patterns: Sequence[str], section: Section, unset: Collection[str]) -> None:
+        for pattern, name in product(patterns, unset):
+            configured, changed = self.selection.configured_sections, self.selection.changed_sections
+            if name in configured.get(pattern, ()) and name not in changed.get(pattern, ()):
+                raise UsageError(f"The {name} of {pattern} is from walbrook.toml or a config: remove it there.")
         selection = self.selection.with_settings(patterns, section, unset)
         listing = self._catalog.listing()
         is_clean_up = not section and all(pattern in self.selection.changed_sections for pattern in patterns)

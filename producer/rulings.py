@@ -13,7 +13,7 @@ from producer.source import Reading, SourceTable
 from producer.vetting import Access, Refusal, Verdict, statement, vet
 from schemas.columns import INTEGERS, Kind
 from schemas.errors import UsageError, did_you_mean
-from schemas.names import feed_id, feed_label, lake_path, split_name
+from schemas.names import FORMER_PREFIX, feed_id, feed_label, lake_path, split_name
 from schemas.policy import ERASURE_SHARES, Mode, Policy, Storage
 from schemas.problems import Code
 from schemas.settings import Settings
@@ -96,6 +96,7 @@ class Judge:
             _shard_of(own, rules),
             own.commit_interval,
             {number: table.root.attributes[number - 1].name for number in sorted(hidden)},
+            tuple(name for name in own.exclude if name.startswith(FORMER_PREFIX)),
             Storage(partition_by, cluster_by, own.properties, own.change_data_feed, own.erase_within),
         )
         is_private = any((own.columns, own.exclude, own.hash, pipeline.include_columns, pipeline.exclude_columns))
@@ -138,11 +139,11 @@ def _shard_of(own: TableSettings, rules: Rules) -> str:
 
 def _faults(ruling: Ruling) -> Iterator[str]:
     own, policy, rules, root = ruling.settings, ruling.policy, ruling.rules, ruling.source.root
-    for name in rules.required - rules.bindings.columns.keys():
+    for name in rules.required - rules.bindings.columns.keys() - set(policy.erased):
         yield f"{ruling} has no column {name}: {_near(name, [ruling])}"
     for name in ruling.verdict.key.intersection(policy.hidden.values()):
         cause = f"The private column {name} is in the key of {ruling}, which every event holds"
-        yield f"{cause}: send it under `hash`, or give the table another replica identity."
+        yield f"{cause}: let it flow, perhaps under `hash`, or give the table another replica identity."
     if own.shard and not own.target:
         yield f"{ruling} has a `shard` but no `target`: name the lake table that the shards share."
     if own.shard and not policy.shard:
@@ -212,7 +213,7 @@ def require_sound(pattern: str, selection: Selection, reading: Reading, rulings:
     """Raises an error unless the settings under this pattern can hold for the tables that it matches."""
     require_match(pattern, reading.listing)
     matched = [each for each in rulings if matching([pattern], [each.source.root.name])]
-    bound = {name for each in matched for name in each.rules.bindings.columns}
+    bound = {name for each in matched for name in (*each.rules.bindings.columns, *each.policy.erased)}
     sections = (section for text, section in selection.sections if text == pattern)
     for name in (name for section in sections for each in by_branch(section).values() for name in named_columns(each)):
         if matched and name not in bound:

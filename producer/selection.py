@@ -13,7 +13,7 @@ from schemas.control import Table
 from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError, did_you_mean
 from schemas.names import TablePattern
-from schemas.table_settings import Section
+from schemas.table_settings import ADDING_UP, Section, merged
 
 # The record must stay within one Kafka message.
 _REMEMBERED = 2500
@@ -29,6 +29,7 @@ class Selection:
     left_paths: tuple[str, ...] = ()  # lake tables that nothing feeds now
     left_topics: tuple[str, ...] = ()  # for `drop`
     excluded: tuple[str, ...] = ()  # these win over every rule
+    column_rules: tuple[str, ...] = ()  # the regexes at the last start
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
     changed_sections: dict[str, Section] = field(default_factory=dict)  # by `tables set`
@@ -47,11 +48,9 @@ class Selection:
     @property
     def sections(self) -> list[tuple[str, Section]]:
         """A later one wins, so those that name one table come last."""
+        replaced = {pattern: section.keys() - ADDING_UP for pattern, section in self.changed_sections.items()}
         configured = (
-            (
-                pattern,
-                {name: value for name, value in section.items() if name not in self.changed_sections.get(pattern, ())},
-            )
+            (pattern, {name: value for name, value in section.items() if name not in replaced.get(pattern, ())})
             for pattern, section in self.configured_sections.items()
         )
         return sorted([*configured, *self.changed_sections.items()], key=lambda each: _parse(each[0]).is_exact)
@@ -59,9 +58,9 @@ class Selection:
     def with_settings(self, patterns: Iterable[str], section: Section, unset: Collection[str]) -> Selection:
         changed = dict(self.changed_sections)
         for pattern in patterns if section or unset else ():
-            changed[pattern] = {
-                name: value for name, value in changed.pop(pattern, {}).items() if name not in unset
-            } | section
+            gone = {*unset, *(section.keys() - ADDING_UP)}
+            kept = {name: value for name, value in changed.pop(pattern, {}).items() if name not in gone}
+            changed[pattern] = merged([kept, section])
         return replace(self, changed_sections={pattern: each for pattern, each in changed.items() if each})
 
     def with_sections(self, sections: Mapping[str, Section]) -> Selection:
@@ -70,7 +69,8 @@ class Selection:
             pattern: {
                 name: value
                 for name, value in section.items()
-                if sections.get(pattern, {}).get(name) == self.configured_sections.get(pattern, {}).get(name)
+                if name in ADDING_UP
+                or sections.get(pattern, {}).get(name) == self.configured_sections.get(pattern, {}).get(name)
             }
             for pattern, section in self.changed_sections.items()
         }

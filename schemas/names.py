@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+FORMER_PREFIX = "_was_"  # of a column that keeps values which the source has dropped
 RESCUED_COLUMN = "_rescued_data"
 PARTITION_COLUMN = "_partition"
 SHARD_COLUMN = "_shard"

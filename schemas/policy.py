@@ -38,6 +38,7 @@ class Policy:
     shard: str = ""
     commit_interval: float = 0
     hidden: dict[int, str] = field(default_factory=dict)  # names by id. Older rows must lose these columns too
+    erased: tuple[str, ...] = ()  # columns of the lake's own that `exclude` names
     storage: Storage = field(default_factory=Storage)
 
     @property

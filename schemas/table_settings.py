@@ -15,6 +15,7 @@ type Section = dict[str, Any]  # the settings that were given, as JSON
 
 SHARD_BY_SUFFIX = "auto"
 PRIVACY = ("where", "columns", "exclude", "hash")
+ADDING_UP = ("exclude", "hash")
 _INTERVAL = r"interval [1-9]\d{0,5} (second|minute|hour|day|week)s?"
 # The others change how files must be written or read.
 _DELTA_PROPERTIES = {
@@ -109,7 +110,7 @@ def merged(sections: Iterable[Section]) -> Section:
     """A later one wins, but never shows a column that an earlier one made private."""
     whole: Section = {}
     for name, value in (pair for section in sections for pair in section.items()):
-        if name in ("exclude", "hash"):
+        if name in ADDING_UP:
             value = list(dict.fromkeys([*whole.get(name, ()), *value]))
         elif name == "also":
             earlier = whole.get(name, {})

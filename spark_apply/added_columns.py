@@ -12,6 +12,7 @@ from schemas.arrow_rows import Rows, arrow_type, stored_schema
 from schemas.columns import STRING, Column, ColumnType, Kind, Shape
 from schemas.events import OPERATIONS
 from schemas.kernel import Ints
+from schemas.names import FORMER_PREFIX
 from schemas.policy import Mode, Policy
 
 type Facts = Mapping[Column, pa.Array]
@@ -81,14 +82,15 @@ def lake_shape(source: Shape, policy: Policy, stored: Shape | None = None) -> Sh
     for column in stored.columns:
         now = present.get(column.id)
         if not now.takes(column) if now else policy.mode.keeps_every_change:
-            name = _free_name(f"_was_{column.name}", {each.name for each in (*source.columns, *retired)})
+            name = _free_name(FORMER_PREFIX + column.name, {each.name for each in (*source.columns, *retired)})
             retired.append(replace(column, id=next(ids), name=name, fill=None, former_id=column.id))
 
     def is_private(column: Column) -> bool:
         """By its name too, since a column that takes a dropped one's name is taken for its successor."""
         private = policy.hidden | {each.id: each.name for each in source.columns if each.hashed and not column.hashed}
-        names = (rf"_was_{re.escape(name)}(_\d+)?" for name in private.values())
-        return column.former_id in private or any(re.fullmatch(name, column.name) for name in names)
+        names = (rf"{FORMER_PREFIX}{re.escape(name)}(_\d+)?" for name in private.values())
+        is_named = column.name in policy.erased or any(re.fullmatch(name, column.name) for name in names)
+        return is_named or column.former_id in private
 
     return replace(source, added=(*added, *(column for column in retired if not is_private(column))))
 

@@ -209,6 +209,15 @@ def test_a_former_column_has_only_old_values_and_goes_once_its_name_is_private(s
     assert not [name for name in LakeRows(schema.path()).types if name.startswith("_was_")]
 
 
+def test_a_dropped_column_can_be_erased_from_a_changelog(schema):
+    schema.begin_with("create table t (id int primary key, ssn text); insert into t values (1, 's')", mode="changelog")
+    schema.assert_verified("alter table t drop ssn")
+    assert schema.lake("select _was_ssn from t") == [("s",)]
+    schema.configure(exclude=["_was_ssn"])
+    schema.assert_verified()
+    assert "_was_ssn" not in LakeRows(schema.path()).types and schema.lake("select id from t") == [(1,)]
+
+
 def test_a_swap_to_a_partitioned_table_leaves_no_two_versions_valid_at_once(schema):
     schema.begin_with("create table t (id int primary key); insert into t values (1)", mode="history")
     schema.assert_verified(

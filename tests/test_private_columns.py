@@ -11,7 +11,7 @@ from producer.topics import Topics
 from schemas.errors import UsageError
 from schemas.kafka import Cluster
 from tests.support.lake import query_lake
-from tests.support.pipeline import eventually
+from tests.support.pipeline import eventually, walbrook
 from tests.support.topics import all_bytes
 
 LARGE = "(select 'sesame' || string_agg(md5(n::text), '') from generate_series(1, 500) n)"
@@ -53,6 +53,9 @@ def test_they_stay_out_of_copies_and_events_through_renames_until_the_rules_chan
     assert b"uno" in stored and b"sesame" not in stored and "sesame" not in pipeline.log.read_text()
 
     pipeline.stop()
+    assert "No column matches" not in walbrook("check", *pipeline.flags).stdout
+    mistyped = walbrook("check", *pipeline.flags, "--exclude-columns", "/name/")
+    assert (mistyped.returncode, "error: No column matches /name/" in mistyped.stdout) == (2, True)
     pipeline.flags = [flag for flag in pipeline.flags if flag not in rules]
     pipeline.start()
     eventually(lambda: pipeline.tables()["public", "keyed"]["state"] != "ERRORED")
@@ -113,6 +116,16 @@ def test_with_columns_new_ones_stay_out_and_a_swap_of_names_shows_nothing(schema
     schema.assert_verified("alter table t drop c; update t set id = id + 10")
     assert schema.lake("select * from t order by id") == [(11, "a", None), (12, "x", None)]
     assert b"veiled" not in everything_stored(schema) and schema.table()["copies"] == 1
+
+
+def test_a_second_exclude_adds_to_the_first_until_it_is_unset(schema):
+    schema.begin_with("create table t (id int primary key, a int, b int); insert into t values (1, 2, 3)", exclude="a")
+    schema.configure(exclude="b")
+    schema.assert_verified()
+    assert schema.lake("select * from t") == [(1, None)]
+    schema.configure(unset=["exclude"], exclude="b")
+    schema.assert_verified()
+    assert schema.lake("select * from t") == [(1, 2, None)]
 
 
 def test_a_new_rule_takes_values_out_of_a_history_too(schema):
