@@ -108,6 +108,8 @@ class Follower:
         reason = self._take_shape([usable[oid] for oid in in_lake & self.heaps.keys() if not new_settings])
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
+            if has_gap and self._settings.by_triggers:
+                reason = "its key or its triggers changed"
         if reason := new_settings or reason:
             after = self.table.shape
             keeps_key = before.key == after.key and all(
@@ -331,7 +333,8 @@ class Follower:
         unfixed = (each.problem for oid, each in self.refusals.items() if not (each.is_passing or self.will_fix(oid)))
         problem = next(unfixed, None) or self.notes.stop or self._publishing_problem or self.copies.failure
         is_locked_out = self.is_unpublished or self.refusals
-        waiting = "Waiting for a lock on the table, to publish it." if is_locked_out else self.copies.delay
+        purpose = "make its triggers" if self._settings.by_triggers else "publish it"
+        waiting = f"Waiting for a lock on the table, to {purpose}." if is_locked_out else self.copies.delay
         waiting = None if problem and problem.is_stopping else waiting
         if (problem, waiting) != (self.table.problem, self.table.waiting):
             self.table = replace(self.table, problem=problem, waiting=waiting)

@@ -116,9 +116,10 @@ class Roster(ABC):
                 name.oid, name.schema, name.name, path, topic, Shape((), ()), self.next_cut, start, FIRST_COPY
             )
             table = replace(table, branch=ruling.branch, policy=table.policy if ruling.fault else ruling.policy)
-            owed = self.selection.owed_copies
+            owed, heirs = self.selection.owed_copies, dict(self.selection.heirs)
+            table = replace(table, heir_of=heirs.pop(key, None))
             notes = Notes(owes_copy=key in owed, has_target=bool(ruling.fault or ruling.target_path))
-            self.selection = replace(self.selection, owed_copies=owed - {key})
+            self.selection = replace(self.selection, owed_copies=owed - {key}, heirs=heirs)
             self.followers[key] = Follower(self._settings, self, table, start, notes, {})
 
     def _leave(self, key: int, reason: str) -> None:

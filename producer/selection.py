@@ -31,6 +31,7 @@ class Selection:
     excluded: tuple[str, ...] = ()  # these win over every rule
     column_rules: tuple[str, ...] = ()  # the regexes at the last start
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
+    heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
     changed_sections: dict[str, Section] = field(default_factory=dict)  # by `tables set`
     bindings: dict[int, Bindings] = field(default_factory=dict)  # by OID. They outlast a table's time in the pipeline

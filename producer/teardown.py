@@ -70,6 +70,8 @@ def reset(name: str, log_in: Callable[[], Settings], kafka: Cluster, *, for_good
         removal.carry_out()
     selection = reduce(Selection.after_leaving, state.tables.values(), Selection.stored_in(state))
     selection = replace(selection, left_paths=(), owed_copies=selection.owed_copies.union(state.tables))
+    heirs = {key: table.heir_of for key, table in state.tables.items() if table.heir_of}
+    selection = replace(selection, heirs=selection.heirs | heirs)
     if for_good:
         selection = Selection(left_topics=selection.left_topics, owed_copies=selection.owed_copies)
     writer = ControlWriter(kafka, settings.name)

@@ -220,6 +220,18 @@ def test_a_table_moves_between_pipelines_and_keeps_its_lake_table(worker, databa
     assert "equal, 3 rows" in worker.must("verify", "--pipeline", first)
 
 
+def test_a_reset_in_the_middle_of_a_move_does_not_strand_the_table(worker, database):
+    first = worker.create(database)
+    second = worker.create(database, name=f"{first}-b", table_include_list="public.none.*")
+    worker.equal_tables(first, database)
+    worker.connect.pause_connector(second)
+    worker.must("tables", "move", "public.orders", "--to", second)
+    worker.connect.stop_connector(second)
+    assert worker.http.delete(f"/connectors/{second}/offsets").status_code == 200
+    worker.connect.resume_connector(second)
+    assert "orders" in worker.equal_tables(second, database)
+
+
 def test_a_failed_task_has_a_trace_and_recovers(worker, database):
     database.run("create table log (n int)")
     name = worker.create(database, schema_include_list="public")

@@ -35,6 +35,11 @@ def fetch_jars(jars: JarSet, settings: Settings) -> Path:
         return resolve(jars, settings, report)
 
 
+def table_console() -> Console:
+    """Into a pipe, no name is folded."""
+    return Console(width=None if Console().is_terminal else 1000)
+
+
 def status_table(tables: Iterable[TableStatus]) -> Table:
     titles = ("Rows", "Events/s", "Lag", "Queued", "Retention", "Rescued", "Copies")
     numbers = (Column(title, justify="right") for title in titles)

@@ -218,7 +218,9 @@ def alter_offsets(worker: ThisWorker, name: str, asked: _Offsets) -> Json:
 def reset_offsets(worker: ThisWorker, name: str) -> Json:
     """Frees its slot, while it is stopped. Every table is then copied again."""
     worker.pipelines.move_position(name, None)
-    return {"message": "The offsets were reset, and the slot freed. Once it resumes, every table is copied again."}
+    return {
+        "message": "The offsets were reset, and the slot or queue freed. Once it resumes, every table is copied again."
+    }
 
 
 @router.put("/connectors/{name}/{action}")

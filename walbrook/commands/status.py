@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 
 import typer
-from rich.console import Console
 from rich.filesize import decimal as format_size
 
 from schemas.errors import WalbrookError
@@ -12,7 +11,7 @@ from schemas.settings import Settings
 from schemas.status import PipelineStatus, ProblemStatus, TableState, TableStatus
 from walbrook.client import Client
 from walbrook.options import AsJson, PipelineName, Url, with_settings
-from walbrook.terminal import duration, headline, status_table
+from walbrook.terminal import duration, headline, status_table, table_console
 
 
 @with_settings()
@@ -43,8 +42,7 @@ def _show(pipeline: PipelineStatus) -> None:
     for verb, patterns in (("Added to", pipeline.added_tables), ("Removed from", pipeline.removed_tables)):
         if patterns:
             print(printable(f"{verb} the tables of its settings: {', '.join(patterns)}"))
-    console = Console()
-    Console(width=None if console.is_terminal else 1000).print(status_table(pipeline.tables))
+    table_console().print(status_table(pipeline.tables))
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))
         copied = f"Its newest copy began because {table.copy_reason}." if is_copied_again else None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psycopg
 from deltalake import DeltaTable, QueryBuilder
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 
 from infra.jars import KAFKA, SPARK
@@ -27,7 +27,7 @@ from schemas.status import TableState
 from walbrook.client import Client
 from walbrook.commands.wait import wait_for_lake
 from walbrook.demo.shop import TABLES, found_shop, trade
-from walbrook.terminal import fetch_jars, headline, status_table
+from walbrook.terminal import fetch_jars, headline, status_table, table_console
 
 _WAIT_SECONDS = 300
 _QUERY = "select state, count(*) as orders from t group by state"
@@ -70,7 +70,7 @@ def _start_pipeline(stack: ExitStack, dsn: str, lake: Path, home: Path) -> tuple
 
 
 def _show_trade(client: Client, run: Child, dsn: str, seconds: float) -> None:
-    console, closing_time = Console(), threading.Event()
+    console, closing_time = table_console(), threading.Event()
     deadline, is_streaming = time.monotonic() + _WAIT_SECONDS, False
     with ThreadPoolExecutor(1) as pool, Live(console=console) as live, ExitStack() as stack:
         stack.callback(closing_time.set)

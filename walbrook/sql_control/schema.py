@@ -36,7 +36,7 @@ def is_installed(connection: Connection) -> bool:
     found = connection.execute(_OWNER, [OUR_COMMENT]).fetchone()
     if found and found[2] and found[0] != found[1]:
         raise UsageError(
-            f"The schema walbrook belongs to {found[0]}: remove it, and install it as the role {found[1]}."
+            f"The schema walbrook belongs to {found[0]}: uninstall it as that role, and then install it as {found[1]}."
         )
     return bool(found and found[2])
 

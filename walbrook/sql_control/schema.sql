@@ -111,6 +111,8 @@ begin
     elsif current_setting('transaction_isolation') <> 'read committed' then
         raise invalid_transaction_state using message = 'Under one snapshot, wait_for_lake would never see the lake '
             'move: call it under READ COMMITTED.';
+    elsif (select bool_and(r.pipeline <> wait_for_lake.pipeline) from walbrook._reports r) then
+        raise invalid_parameter_value using message = format('There is no pipeline %s: see walbrook.pipelines.', pipeline);
     end if;
     -- The pipelines see this lock. A write would not show before the commit, and would hold up their copies.
     perform pg_advisory_xact_lock_shared(1464618060, 1);

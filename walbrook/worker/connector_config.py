@@ -101,6 +101,7 @@ _RENAMED = {
 } | {"database.server.name": "topic.prefix"}
 _WORDS = {
     "give it in --source, or in PGPASSWORD": "give database.password",
+    "give --capture trigger": "set capture to trigger",
     "--source": "database.*",
     "--slot": "slot.name",
     "--publication": "publication.name",
@@ -177,6 +178,8 @@ def config_of(settings: Settings) -> dict[str, str]:
         if rules := getattr(settings, f"{name}_columns"):
             config[f"column.{name}.list"] = ",".join(rule[1:-1] for rule in rules)
     config |= {"name": settings.name, "connector.class": CLASSES[0], "tables": ",".join(settings.tables)}
+    if settings.by_triggers:
+        return config | {"capture": settings.capture}
     return config | {"slot.name": settings.slot_name, "publication.name": settings.publication_name}
 
 
