@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from producer.notes import Tally
 from schemas.control import Cut, Position
+from schemas.policy import Policy
 from tests.support.pipeline import eventually
 
 MONITORING = Path(__file__).parent.parent / "infra/monitoring"
@@ -67,6 +68,7 @@ def test_a_paused_table_shows_its_lag_queue_and_retention(schema):
 def test_a_long_backlog_stays_short_and_never_hides_lag(shared):
     class Table:
         parts, live_copies, generation, start = {}, {}, 0, Position(0, 0, ())
+        policy = Policy()
 
     position = Table.start
     for cut in range(1, 1000):
