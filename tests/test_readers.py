@@ -34,7 +34,8 @@ import json, sys
 from pyspark.sql import SparkSession
 spark = (SparkSession.builder.config("spark.sql.extensions", "io.delta.sql.DeltaSparkSessionExtension")
          .config("spark.sql.catalog.spark_catalog", "org.apache.spark.sql.delta.catalog.DeltaCatalog").getOrCreate())
-print(spark.sql(f"select _change_type from table_changes_by_path('{sys.argv[2]}', 0) where id = 2").collect())
+since = sys.argv.pop()
+print(spark.sql(f"select _change_type from table_changes_by_path('{sys.argv[2]}', {since}) where id = 2").collect())
 print(json.dumps([spark.sql(sys.argv[1].format(f"delta.`{path}`")).collect() for path in sys.argv[2:]]))
 for path in sys.argv[2:]:
     spark.sql(f"optimize delta.`{path}`")
@@ -59,6 +60,7 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
         change_data_feed=True,
     )
     for step in HISTORY.split("-- step"):
+        last_step_since = schema.table("parted")["version"] + 1
         paths = [table["path"] for table in schema.after(step.format("plain") + step.format("parted")).values()]
 
     for path in paths:
@@ -69,9 +71,16 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
 
     environment = spark.local_environment(Settings(), [resolve(SPARK, Settings(), print)], tmp_path)
     # For Spark, NaN is the highest number. A file's bounds must not hide it.
-    command = [sys.executable, "-c", SPARK_READER, QUERY.replace("n > 0", "n > 0 and r > 1"), *paths]
+    command = [
+        sys.executable,
+        "-c",
+        SPARK_READER,
+        QUERY.replace("n > 0", "n > 0 and r > 1"),
+        *paths,
+        str(last_step_since),
+    ]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
-    assert b"insert" in printed.splitlines()[-2]
+    assert b"update_postimage" in printed.splitlines()[-2]
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
 
     assert [next(iter(DeltaTable(path).history(1)))["operation"] for path in paths] == ["OPTIMIZE"] * 2
