@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -109,10 +110,22 @@ class TopicReader:
         return True
 
     def read_to_end(self) -> None:
-        _, end = self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)
+        end = self._end_offset()
         while self._reached < end:
             if not self.poll(REQUEST_SECONDS):
                 raise not_served(self._kafka, self._topic)
+
+    def _end_offset(self) -> int:
+        """A broker that has just started answers before it leads its partitions."""
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return self._consumer.get_watermark_offsets(TopicPartition(self._topic, 0), REQUEST_SECONDS)[1]
+            except KafkaException as error:
+                if error.args[0].code() not in (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE):
+                    raise
+            time.sleep(0.1)
+        raise not_served(self._kafka, self._topic)
 
     def close(self) -> None:
         self._consumer.close()

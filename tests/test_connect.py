@@ -379,5 +379,6 @@ def test_no_slot_is_forgotten_by_a_start_without_its_source_or_by_an_offline_dro
     )
     assert (forgetful.returncode, "give its --source" in forgetful.stderr) == (2, True)
     answers = [walbrook("drop", *pipeline.flags, "--yes", "--name", each) for each in (pipeline.name, name, "other")]
-    assert [each.returncode for each in answers] == [2, 2, 0] and answers[2].stdout.startswith("Nothing is left")
+    assert [each.returncode for each in answers] == [2, 2, 0], [each.stderr for each in answers]
+    assert answers[2].stdout.startswith("Nothing is left")
     assert len(database.made_objects()) == 4 and (pipeline.home / "state/kafka/data").exists()

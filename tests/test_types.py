@@ -85,9 +85,13 @@ def test_overrides_hold_in_the_copy_and_the_stream(schema):
     ]
 
 
-def test_a_column_that_leaves_its_override_gets_its_exact_values_back(schema):
-    schema.begin("create table overridden (id int primary key, exact numeric); insert into overridden values (1, 2.25)")
-    path = schema.after("alter table overridden rename exact to free")["overridden"]["path"]
+def test_an_override_follows_a_rename_and_without_it_the_exact_values_are_back(schema):
+    table = "create table t (id int primary key, exact numeric); insert into t values (1, 2.25)"
+    schema.begin_with(table, types={"exact": "decimal(5,1)"})
+    schema.assert_verified("alter table t rename exact to free")
+    assert LakeRows(schema.path()).types["free"] == "decimal(5,1)"
+    schema.configure(unset=["types"])
+    path = schema.assert_equal()["t"]["path"]
     assert (LakeRows(path).types["free"], LakeRows(path).rescued) == ("decimal(38,18)", [{}])
 
 
