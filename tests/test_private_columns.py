@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from producer.encoding.hashing import keyed_hash
 from producer.topics import Topics
 from schemas.errors import UsageError
 from schemas.kafka import Cluster
@@ -64,6 +65,12 @@ def test_they_stay_out_of_copies_and_events_through_renames_until_the_rules_chan
 
 def hashed(text):
     return hmac.new(b"a key for the tests only", text.encode(), "sha256").hexdigest()
+
+
+@pytest.mark.parametrize("length", [16, 63, 64, 65, 200])
+def test_a_hash_is_the_standard_hmac_for_keys_of_any_length(length):
+    key, texts = bytes(range(length)), [b"", b"a", "é".encode() * 5000, b"a"]
+    assert keyed_hash(texts, key) == b"".join(hmac.digest(key, text, "sha256") for text in texts).hex().encode()
 
 
 def everything_stored(schema):
