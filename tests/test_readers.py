@@ -1,6 +1,7 @@
 """Each reader, with its default settings, reads tables that have had updates, deletes and schema changes."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -80,7 +81,8 @@ def test_four_readers_agree_and_an_outside_optimize_changes_nothing(schema, tmp_
         str(last_step_since),
     ]
     printed = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
-    assert b"update_postimage" in printed.splitlines()[-2]
+    # In one commit with the new column, the update shows as a delete and an insert.
+    assert len(re.findall(rb"insert|update_postimage", printed.splitlines()[-2])) == 1
     assert json.loads(printed.splitlines()[-1]) == [EXPECTED, EXPECTED]
 
     assert [next(iter(DeltaTable(path).history(1)))["operation"] for path in paths] == ["OPTIMIZE"] * 2
