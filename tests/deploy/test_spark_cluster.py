@@ -53,10 +53,12 @@ def test_a_worker_is_killed_in_the_middle_of_a_batch(services, database, new_pip
 
     # Frozen first, so that it surely dies with a task of a batch in its hands.
     os.killpg(workers[0].pid, signal.SIGSTOP)
+    frozen = {folder.name for folder in (tmp_path / "a" / application["id"]).iterdir()}
 
     def is_stuck():
         database.run("update t set n = n + 1 where id % 7 = 0")
-        return pipeline.status()["lag_seconds"] > 5 and any(each["activeTasks"] for each in executors())
+        has_task = any(each["activeTasks"] for each in executors() if each["id"] in frozen)
+        return has_task and pipeline.status()["lag_seconds"] > 5
 
     eventually(is_stuck)
     os.killpg(workers[0].pid, signal.SIGKILL)
