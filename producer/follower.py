@@ -102,7 +102,8 @@ class Follower:
         if ruling.fault or (source.heaps and not self.heaps):
             return
 
-        new_settings = self._take_settings(ruling)
+        if new_settings := self._take_settings(ruling):
+            self.notes = replace(self.notes, stop=None)
         # A column that new settings show is not new, so its default says nothing of older rows.
         in_lake = set(sound) if self.table.policy.keeps_rows else copied
         reason = self._take_shape([usable[oid] for oid in in_lake & self.heaps.keys() if not new_settings])
@@ -131,7 +132,9 @@ class Follower:
             hidden={n: name for n, name in before.hidden.items() if n not in alive} | ruling.policy.hidden,
         )
         condition, was = ruling.condition.meaning if ruling.condition else None, self.notes.condition
-        self.table, self.notes = replace(self.table, policy=after), replace(self.notes, condition=condition)
+        self.notes = replace(self.notes, condition=condition)
+        if after != before:
+            self.table = replace(self.table, policy=after, policy_since=self._clock.next_cut)
         if before.hidden.keys() - after.hidden.keys() or any(c.id in after.hidden for c in self.table.shape.columns):
             return "other columns are chosen now"
         if condition != was:

@@ -114,7 +114,7 @@ class Pins:
         reached = {}
         for key, pin in list(attempt.pins.items()):
             follower, ack = self._registry.followers.get(key), control.acks.get(key)
-            if not (follower and follower.table.generation == pin.table.generation and _is_flowing(follower, control)):
+            if not (follower and follower.table.revision == pin.table.revision and _is_flowing(follower, control)):
                 del attempt.pins[key], attempt.subjects[key]
             elif is_seen and ack and ack.version is not None and ack.cut == pin.position.cut:
                 reached[key] = ack

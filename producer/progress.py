@@ -15,7 +15,7 @@ from schemas.status import TableState
 def problem_of(table: Table, control: ControlState) -> Problem | None:
     """The graver of the producer's and the apply job's."""
     ack = control.acks.get(table.id)
-    problems = [each for each in (table.problem, ack.problem if ack else None) if each]
+    problems = [each for each in (table.problem, ack and ack.revision == table.revision and ack.problem) if each]
     return max(problems, key=lambda problem: problem.is_stopping, default=None)
 
 

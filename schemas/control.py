@@ -168,6 +168,7 @@ class Table:
     heir_of: str | None = None  # the pipeline that it moved from, whose lake table it may replace
     branch: str = ""  # its name under `also`
     policy: Policy = field(default_factory=Policy)
+    policy_since: int = 0  # the cut in which that last changed
     unbroken_since: int = 0  # the cut after which its events tell every change, whatever copies were made since
     settings: dict[str, Any] = field(default_factory=dict)  # for status
     touches: tuple[Touch, ...] = ()
@@ -179,6 +180,11 @@ class Table:
     @property
     def id(self) -> int:
         return feed_id(self.oid, self.branch)
+
+    @property
+    def revision(self) -> int:
+        """Moves with whatever may cure an error of the apply job."""
+        return max(self.generation, self.policy_since)
 
     @property
     def is_paused(self) -> bool:
@@ -215,6 +221,7 @@ class Ack:
     version: int | None = None
     rows: int | None = None
     staged: dict[str, Staged] = field(default_factory=dict)
+    revision: int = 0  # of the table, when it was last tried
     problem: Problem | None = None
     broken_generation: int | None = None  # asks the producer to replace this generation
     broken_because: str | None = None

@@ -36,7 +36,6 @@ class Step(Enum):
 class Feed:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._subject: object = None  # what `ack` speaks of
         self._backoff = Backoff()
         self.committed_at = -math.inf
         self.ack = Ack(path)
@@ -49,7 +48,7 @@ class Feed:
         return self.speaks_of(table) and self.ack.generation == table.generation and self.ack.broken_generation is None
 
     def speaks_of(self, table: Table) -> bool:
-        return self._subject == table.generation
+        return self.ack.revision == table.revision
 
     def next_step(self, control: ControlState, table: Table, lake: LakeTable | None) -> Step | None:
         position = control.positions[table.id]
@@ -84,8 +83,7 @@ class Feed:
     def begin(self, table: Table) -> None:
         if not self.speaks_of(table):
             self._backoff.reset()
-            self.ack = replace(self.ack, broken_generation=None, broken_because=None)
-        self._subject = table.generation
+            self.ack = replace(self.ack, revision=table.revision, broken_generation=None, broken_because=None)
 
     def doubt(self) -> None:
         self.ack = replace(self.ack, generation=0, cut=0)
@@ -98,7 +96,7 @@ class Feed:
                 self._path, table.generation, at.cut, at.lsn, at.offsets, at.events, version, progress.rows, staged
             )
             ack = replace(ack, size=at.size, committed_at=lake.delta.committed_at)
-        self.ack = replace(ack, problem=self._backoff.problem)
+        self._replace_ack(ack)
 
     def note_success(self) -> None:
         self._backoff.reset()
@@ -111,6 +109,8 @@ class Feed:
             return
         problem = diagnose(error, self._path)
         self._backoff.fail(problem)
-        is_foreign = problem.code is Code.FOREIGN_TABLE
-        self.ack = replace(Ack(self._path) if is_foreign else self.ack, problem=self._backoff.problem)
+        self._replace_ack(Ack(self._path) if problem.code is Code.FOREIGN_TABLE else self.ack)
         log.warning("%s: %s", self._path, problem, exc_info=error if problem.code is Code.LAKE_WRITE_FAILED else None)
+
+    def _replace_ack(self, ack: Ack) -> None:
+        self.ack = replace(ack, revision=self.ack.revision, problem=self._backoff.problem)

@@ -132,3 +132,12 @@ def test_a_row_on_which_it_fails_stops_the_table_and_is_not_shown(schema):
     assert_lake_has(schema, "id = 2", "id")
     schema.play("alter table t drop code")
     assert 'column "code" does not exist' in schema.pipeline.settle().stderr
+
+
+def test_a_new_one_lets_a_first_copy_go_on_that_the_old_one_stopped(schema):
+    schema.play("create table t (id int primary key, code text); insert into t values (1, 'x'), (2, '2')")
+    schema.configure(where="code::int > 0")
+    schema.follow()
+    assert "`where` fails on a row" in schema.pipeline.settle().stderr
+    assert "fails" not in schema.pipeline.must("tables", "set", f"{schema.name}.t", "--where", "code = '2'")
+    assert_lake_has(schema, "id = 2", "id")
