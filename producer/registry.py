@@ -127,6 +127,11 @@ class Registry(Roster):
         selection = self.selection.with_rules(patterns, follow).with_settings(patterns, section, ())
         self._take_if_sound(selection, patterns if section else ())
 
+    def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
+        before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}
+        self.selection = replace(self.selection, paused=before | named if paused else before - named)
+        self.look_again()  # for the spare
+
     def adopt(self, followers: Sequence[Follower], owner: str) -> None:
         """Takes tables over from another pipeline. Their new copies replace its lake tables."""
         tables = [follower.table for follower in followers]

@@ -125,7 +125,7 @@ class Roster(ABC):
     def _leave(self, key: int, reason: str) -> None:
         follower = self.followers.pop(key)
         follower.copies.cancel_all()
-        self.selection = self.selection.after_leaving(follower.table)
+        self.selection = replace(self.selection.after_leaving(follower.table), paused=self.selection.paused - {key})
         log.info("%s left the pipeline, since %s; the lake is unchanged", follower, reason)
 
     def _move_paths(self) -> None:

@@ -30,6 +30,7 @@ class Selection:
     left_topics: tuple[str, ...] = ()  # for `drop`
     excluded: tuple[str, ...] = ()  # these win over every rule
     column_rules: tuple[str, ...] = ()  # the regexes at the last start
+    paused: frozenset[int] = frozenset()  # by id
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start

@@ -190,11 +190,7 @@ class Producer:
         self._command(action, seconds)
 
     def set_paused(self, patterns: Sequence[str], paused: bool, seconds: float) -> None:
-        def action(registry: Registry) -> None:
-            for follower in registry.named(patterns):
-                follower.table = replace(follower.table, paused=paused)
-
-        self._command(action, seconds)
+        self._command(lambda registry: registry.set_paused(patterns, paused), seconds)
 
     def set_pipeline_paused(self, is_paused: bool) -> None:
         self._desk.is_paused = is_paused

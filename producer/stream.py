@@ -176,8 +176,8 @@ class Stream(ABC):
         for oid, follower in followers.items():
             if ack := self.mirror.ack_of(oid):
                 follower.take_ack(ack)
-            if follower.table.pipeline_paused != self._desk.is_paused:
-                follower.table = replace(follower.table, pipeline_paused=self._desk.is_paused)
+            if follower.table.is_paused != (is_paused := self._desk.is_paused or oid in registry.selection.paused):
+                follower.table = replace(follower.table, is_paused=is_paused)
             follower.settle(lsn)
             follower.note_problems(self._publisher.problems)
         self._copies.start_waiting(followers.values(), lsn)

@@ -161,10 +161,9 @@ class Table:
     parts: dict[int, Part] = field(default_factory=dict)
     live_copies: dict[str, Copy] = field(default_factory=dict)  # until the lake has them
     copies: int = 0
-    paused: bool = False
+    is_paused: bool = False  # alone, or with its pipeline
     problem: Problem | None = None
     waiting: str | None = None  # a delay that ends by itself
-    pipeline_paused: bool = False
     heir_of: str | None = None  # the pipeline that it moved from, whose lake table it may replace
     branch: str = ""  # its name under `also`
     policy: Policy = field(default_factory=Policy)
@@ -185,10 +184,6 @@ class Table:
     def revision(self) -> int:
         """Moves with whatever may cure an error of the apply job."""
         return max(self.generation, self.policy_since)
-
-    @property
-    def is_paused(self) -> bool:
-        return self.paused or self.pipeline_paused
 
 
 @dataclass(frozen=True)

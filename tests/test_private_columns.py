@@ -8,9 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from producer.encoding.hashing import keyed_hash
+from producer.setup import stored_state
 from producer.topics import Topics
 from schemas.errors import UsageError
-from schemas.kafka import Cluster
+from schemas.kafka import Cluster, list_topics
+from schemas.names import control_topic
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually, walbrook
 from tests.support.topics import all_bytes
@@ -189,3 +191,17 @@ def test_erase_within_clears_a_deleted_row_out_of_every_file(schema):
     schema.configure(unset=["erase_within"])
     schema.assert_verified()
     assert schema.lake("select v from t") == [("stays",)]
+
+
+def test_rules_and_pauses_outlast_the_control_topic(services, database, new_pipeline):
+    database.run("create table t (id int primary key, secret text); insert into t values (1, 'x')")
+    pipeline, kafka = new_pipeline("public.t").start("produce"), Cluster(services.kafka)
+    pipeline.must("tables", "set", "t", "--exclude", "secret")
+    pipeline.must("tables", "pause", "t")
+    pipeline.stop()
+    database.run("alter table t rename secret to renamed")
+    Topics(kafka).delete([control_topic(pipeline.name)])
+    eventually(lambda: control_topic(pipeline.name) not in list_topics(kafka))
+    assert pipeline.start("produce").tables()["public", "t"]["state"] == "PAUSED"
+    (table,) = stored_state(kafka, pipeline.name).tables.values()
+    assert [column.name for column in table.shape.columns] == ["id"]
