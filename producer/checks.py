@@ -13,7 +13,8 @@ from producer.source import Listing
 from producer.spare_settings import read_spare
 from producer.triggers.catalog import catalog_for
 from producer.vetting import incomplete_publication, statement
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import parse_regex
 from schemas.settings import Settings
 

@@ -29,7 +29,9 @@ def diagnose(error: Exception) -> Problem:
             if any(refusal in failure.name() for refusal in _KAFKA_REFUSALS):
                 return Problem(Code.KAFKA_REFUSES, f"Kafka refuses ({failure.str()})", "correct its ACLs or settings.")
             return Problem(Code.KAFKA_UNREACHABLE, f"Kafka failed a request ({failure.str()})", "check the broker.")
-        case psycopg.errors.InsufficientPrivilege() | UsageError():
+        case UsageError():
+            return Problem.of(Code.SETTING_UNFIT, str(error))
+        case psycopg.errors.InsufficientPrivilege():
             return Problem(Code.SOURCE_REFUSES, f"PostgreSQL refuses ({cause})", "`walbrook check` gives the remedy.")
         case psycopg.Error(sqlstate=str(state)) if state.startswith(_INSUFFICIENT_RESOURCES):
             return Problem(

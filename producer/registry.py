@@ -21,7 +21,8 @@ from producer.topics import Topics
 from producer.triggers.catalog import catalog_for, plan_triggers
 from schemas.control import Cut
 from schemas.control_state import ControlState
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import display_name

@@ -12,10 +12,11 @@ from producer.shaping import ShapeBuilder
 from producer.source import Reading, SourceTable
 from producer.vetting import Access, Refusal, Verdict, statement, vet
 from schemas.columns import INTEGERS, Kind
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import FORMER_PREFIX, feed_id, feed_label, lake_path, split_name
 from schemas.policy import ERASURE_SHARES, Mode, Policy, Storage
-from schemas.problems import Code
+from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.table_settings import SHARD_BY_SUFFIX, TableSettings, by_branch
 
@@ -47,8 +48,8 @@ class Ruling:
         return lake_path(*split_name(self.settings.target)) if self.settings.target else None
 
     def refused(self, fault: str) -> Ruling:
-        cause, _, remedy = fault.rpartition(": ")
-        refusal = Refusal(cause, advice=remedy, code=Code.SETTING_UNFIT)
+        problem = Problem.of(Code.SETTING_UNFIT, fault)
+        refusal = Refusal(problem.cause, advice=problem.remedy, code=problem.code)
         refusals = dict.fromkeys(self.source.heaps or [self.source.root.name.oid], refusal)
         return replace(self, verdict=replace(self.verdict, refusals=refusals), fault=fault)
 

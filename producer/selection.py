@@ -11,7 +11,8 @@ from producer.rules import Bindings
 from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import TablePattern
 from schemas.table_settings import ADDING_UP, Section, merged
 

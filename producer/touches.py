@@ -15,8 +15,10 @@ from producer.follower import Follower
 from producer.open_keys import Key
 from producer.postgres import Connection, is_outage, text_encoding, without_values
 from producer.snapshots import GaveWayError, SnapshotReaders
+from schemas.wording import counted
 from schemas.control import Touch
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.settings import Settings
 
 CHOOSING_SECONDS = 100
@@ -148,5 +150,5 @@ def _given(choice: Choice, width: int, connection: Connection) -> sql.Composable
         query = sql.SQL("unnest({})").format(sql.SQL(", ").join(columns))
         found = next((len(key) for key in choice.keys if len(key) != width), width)
     if found != width:
-        raise psycopg.errors.SyntaxError(f"each key has {found} values, and must have {width}")
+        raise psycopg.errors.SyntaxError(f"each key has {counted(found, 'value')}, and must have {width}")
     return query

@@ -7,14 +7,10 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from schemas.settings import Settings
+from schemas.wording import printable
 
 # Of the pipeline that this thread works for.
 pipeline_name = ContextVar[str | None]("pipeline_name", default=None)
-
-
-def printable(text: str) -> str:
-    """Names and errors come from the database, so none of their characters may act on a terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 class LogFormatter(logging.Formatter):

@@ -84,6 +84,11 @@ class Problem:
     failures: int = 1  # in a row
     retry_at: float | None = None  # in seconds since 1970; None if only the remedy brings another try
 
+    @classmethod
+    def of(cls, code: Code, sentence: str) -> Problem:
+        cause, _, remedy = sentence.rpartition(": ")
+        return cls(code, cause, remedy)
+
     def __str__(self) -> str:
         return f"{self.cause}: {self.remedy}"
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from schemas.columns import ColumnType
 from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import S3_SCHEME, TablePattern, parse_regex, split_patterns, unquoted
 
 # Exactness rests on these.
@@ -25,8 +26,11 @@ def setting_name(error: ErrorDetails) -> str:
     return ".".join(str(step) for step in error["loc"] if step != "[key]" and not isinstance(step, int))
 
 
-def bad_setting(error: ErrorDetails) -> UsageError:
-    """Pydantic's own message quotes the input, which may hold a password."""
+def bad_setting(error: ErrorDetails, known: Iterable[str] = (), place: str | None = None) -> UsageError:
+    """Pydantic's own message quotes the input, which may hold a password. `place` says where it was given."""
+    if error["type"] == "extra_forbidden":
+        remedy = did_you_mean(str(error["loc"][-1]), known, "remove it; --help lists the settings.")
+        return UsageError(f"Unknown setting {place or setting_name(error)}: {remedy}")
     return UsageError(f"Bad setting {setting_name(error)}: {error['msg'].removeprefix('Value error, ')}.")
 
 

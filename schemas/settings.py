@@ -14,7 +14,8 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, Validati
 from pydantic.fields import FieldInfo
 
 from schemas import setting_types as kinds
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import S3_SCHEME
 from schemas.references import resolve
 from schemas.table_settings import TABLE_SETTINGS, TableSettings
@@ -245,7 +246,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     }
     if config is None and "config" in variables:
         config = Path(variables["config"])
-    config = config or max(Path().glob(DEFAULT_CONFIG, case_sensitive=False), default=None)
+    config = config or _config_here()
     values = _read_config(config) if config else {}
     values |= {name: value for name, value in variables.items() if name not in _NOT_SETTINGS}
     values |= {name: value for name, value in flags.items() if value is not None}
@@ -253,17 +254,19 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         return Settings.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        if first["type"] != "extra_forbidden":
-            raise kinds.bad_setting(first) from None
-        name, known = (
-            kinds.setting_name(first),
-            [*SIMPLE_SETTINGS, "table"] if len(first["loc"]) == 1 else TABLE_SETTINGS,
-        )
-        where = f"{ENV_PREFIX}{name.upper()}" if name in variables else f"{name} in {config}"
-        remedy = did_you_mean(str(first["loc"][-1]), known, "remove it; `walbrook run --help` lists the settings.")
-        if len(first["loc"]) == 3 and isinstance(first["input"], dict) and "did you" not in remedy:
-            remedy = f'put the table in quotes, as in [table."{first["loc"][1]}.{first["loc"][2]}"].'
-        raise UsageError(f"Unknown setting {where}: {remedy}") from None
+    name, path = kinds.setting_name(first), first["loc"]
+    is_section = first["type"] == "extra_forbidden" and len(path) == 3 and isinstance(first["input"], dict)
+    if is_section and not did_you_mean(str(path[2]), TABLE_SETTINGS, "", cutoff=0.8):
+        raise UsageError(f'{config} has [{name}]: put the table in quotes, as in [table."{path[1]}.{path[2]}"].')
+    place = f"{ENV_PREFIX}{name.upper()}" if name in variables else f"{name} in {config}"
+    raise kinds.bad_setting(first, [*SIMPLE_SETTINGS, "table"] if len(path) == 1 else TABLE_SETTINGS, place)
+
+
+def _config_here() -> Path | None:
+    found = sorted(Path().glob(DEFAULT_CONFIG, case_sensitive=False))
+    if len(found) > 1:
+        raise UsageError(f"This folder has both {found[0]} and {found[1]}: remove one, or give --config.")
+    return found[0] if found else None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

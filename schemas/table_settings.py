@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from schemas import setting_types as kinds
-from schemas.errors import UsageError, did_you_mean
+from schemas.errors import UsageError
+from schemas.wording import did_you_mean
 from schemas.names import display_name, split_name
 from schemas.policy import Mode
 
@@ -99,11 +100,7 @@ def parse_section(given: Mapping[str, Any]) -> TableSettings:
     try:
         return TableSettings.model_validate(given)
     except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] != "extra_forbidden":
-            raise kinds.bad_setting(first) from None
-        name = str(first["loc"][-1])
-        raise UsageError(f"Unknown table setting {name}: {did_you_mean(name, TABLE_SETTINGS, 'remove it.')}") from None
+        raise kinds.bad_setting(error.errors()[0], TABLE_SETTINGS) from None
 
 
 def merged(sections: Iterable[Section]) -> Section:

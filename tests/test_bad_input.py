@@ -12,6 +12,7 @@ import pytest
 
 from infra.postgres_server import PostgresServer
 from infra.processes import free_port
+from producer.diagnosis import diagnose
 from schemas.errors import UsageError
 from schemas.settings import load_settings
 from tests.support.database import Database
@@ -149,6 +150,20 @@ def test_the_file_as_people_save_it_means_the_same_or_names_the_cause(tmp_path, 
         settings = load_settings({})
         assert settings.by_triggers
         assert settings.table["shop.t"].given == {"mode": "history", "where": "a\n> 1", "exclude": ["a"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems ignore letter case")
+def test_two_files_that_differ_in_letter_case_are_refused(tmp_path, monkeypatch):
+    for name in ("walbrook.toml", "Walbrook.toml"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"both Walbrook\.toml and walbrook\.toml"):
+        load_settings({})
+
+
+def test_a_setting_that_the_producer_refuses_is_not_blamed_on_the_source():
+    problem = diagnose(UsageError("shop.t has no column emial: did you mean email?"))
+    assert (problem.code, str(problem)) == ("setting-unfit", "shop.t has no column emial: did you mean email?")
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="it must become another user")

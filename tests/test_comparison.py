@@ -4,6 +4,7 @@ The tables are written once. A test changes the source in a transaction that it 
 """
 
 import pickle
+import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -252,7 +253,9 @@ def test_damaged_data_files(bench, tmp_path):
     pq.write_table(pa.table({"a": ["x"]}), file)
     assert not bench.compare("bag", path=str(path)).is_equal
     file.write_bytes(sound[:-9])
-    assert "unreadable" in bench.compare("bag", path=str(path)).problem
+    assert bench.compare("bag", path=str(path)).problem == f"The file {file.name} is not the one that was committed."
+    file.write_bytes(bytes(len(sound)))
+    assert re.search(r"unreadable \(([^:]+: )(?!\1)", bench.compare("bag", path=str(path)).problem)
     file.unlink()
     assert file.name in bench.compare("bag", path=str(path)).problem
 

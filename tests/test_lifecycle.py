@@ -56,7 +56,8 @@ def test_ctrl_c_then_catch_up_then_drop_on_the_local_node(database, new_pipeline
     assert pipeline.log.read_text().count("Copying") == 1
 
     _, *drop = shlex.split(goodbye.partition("free it with: ")[2])
-    options = {"env": os.environ | {"PGPASSWORD": database.password, "WALBROOK_LISTEN": pipeline.address}}
+    assert pipeline.address in drop
+    options = {"env": os.environ | {"PGPASSWORD": database.password}}
     dropped = walbrook(*drop, input="y\n", **options)
     assert (dropped.returncode, database.made_objects()) == (0, []), dropped.stderr
     assert f"the replication slot {pipeline.name}" in dropped.stdout

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from walbrook.commands import apply, check, demo, drop, jars, run, sql, status, tables, tail, verify, wait
 
 app = typer.Typer(

@@ -10,7 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from infra.jars import JarSet, resolve
-from schemas.logs import printable
+from schemas.wording import counted
+from schemas.wording import printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, TableState, TableStatus
 
@@ -66,7 +67,6 @@ def duration(seconds: float) -> str:
 def headline(pipeline: PipelineStatus) -> str:
     held = "" if pipeline.held_wal_bytes is None else f", {format_size(pipeline.held_wal_bytes)} of WAL held"
     if pipeline.queue_depth is not None:
-        held = (
-            f", {pipeline.queue_depth:,} keys in the queue, the oldest for {duration(pipeline.queue_age_seconds or 0)}"
-        )
+        age = duration(pipeline.queue_age_seconds or 0)
+        held = f", {counted(pipeline.queue_depth, 'key')} in the queue, the oldest for {age}"
     return f"Pipeline {pipeline.name} is {pipeline.state}: lag {duration(pipeline.lag_seconds)}{held}"

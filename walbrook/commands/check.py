@@ -6,7 +6,7 @@ import json
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
 from walbrook.options import AsJson, with_settings
 

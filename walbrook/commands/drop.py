@@ -9,7 +9,7 @@ import typer
 from infra.jars import KAFKA
 from infra.kafka_node import KafkaNode, cluster_at, stored_address
 from schemas.errors import NotFoundError, UsageError, WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
 from walbrook.client import Client, NotRunningError
 from walbrook.options import PipelineName, Url, with_settings

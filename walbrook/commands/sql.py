@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.settings import Settings
 from walbrook.options import with_settings
 

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 import typer
 from rich.filesize import decimal as format_size
 
+from schemas.wording import counted
 from schemas.errors import WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, ProblemStatus, TableState, TableStatus
 from walbrook.client import Client
@@ -49,7 +50,7 @@ def _show(pipeline: PipelineStatus) -> None:
         touched = " ".join(
             f"A touch was given up. {each.error}"
             if each.error
-            else f"A touch has sent {each.sent:,} of {each.rows:,} rows."
+            else f"A touch has sent {each.sent:,} of {counted(each.rows, 'row')}."
             for each in table.touches
         )
         if note := _describe(table.problem) or table.waiting or _progress(table) or touched or copied:
@@ -67,7 +68,7 @@ def _progress(table: TableStatus) -> str:
 def _describe(problem: ProblemStatus | None) -> str:
     if problem is None:
         return ""
-    facts = f"{problem.code}, {problem.error_class}, {problem.failures} failure{'s' * (problem.failures > 1)}"
+    facts = f"{problem.code}, {problem.error_class}, {counted(problem.failures, 'failure')}"
     if problem.next_retry:
         seconds = (problem.next_retry - datetime.now(UTC)).total_seconds()
         facts += f", next try in {seconds:.0f} s" if seconds >= 1 else ", trying now"

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from schemas.wording import counted
 from schemas.errors import UsageError, WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.names import TablePattern, split_patterns
 from schemas.settings import Settings
 from schemas.status import Status, TableStatus
@@ -96,12 +97,13 @@ def touch(
         left = [(table, each) for table, begun in tables for each in table.touches if each.id == begun["id"]]
         for table, each in left:
             if each.error or table.error:
-                raise WalbrookError(f"The touch of {table} has sent {each.sent:,} rows. {each.error or table.error}")
+                raise WalbrookError(f"The touch of {table} has sent {counted(each.sent, 'row')}. {each.error or table.error}")
         if not (wait and left):
             break
         time.sleep(0.1)
     for table, begun in tables:
-        print(printable(f"{table}: {'sent' if wait else 'sending'} {begun['rows']:,} rows as touch {begun['id']}."))
+        rows = counted(begun["rows"], "row")
+        print(printable(f"{table}: {'sent' if wait else 'sending'} {rows} as touch {begun['id']}."))
 
 
 def _add_command(action: str, summary: str) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.settings import Settings
 from walbrook.client import Client
 from walbrook.options import AsJson, PipelineName, Url, with_settings

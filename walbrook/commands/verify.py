@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from schemas.wording import counted
 from schemas.errors import WalbrookError
-from schemas.logs import printable
+from schemas.wording import printable
 from schemas.names import split_patterns
 from schemas.settings import Settings
 from walbrook.client import Client
@@ -102,7 +103,7 @@ def _lines(table: TableReport) -> Iterator[str]:
     if found is None:
         yield f"{table}: {table.verdict}. {table.reason}"
     elif table.verdict is Verdict.EQUAL:
-        yield f"{table}: equal, {found.source_rows:,} rows ({where})"
+        yield f"{table}: equal, {counted(found.source_rows, 'row')} ({where})"
     else:
         now = "repaired, and now equal" if table.verdict is Verdict.REPAIRED else "DIFFERENT"
         counts = _counts(found) if found.source_rows or found.lake_rows else None
@@ -112,7 +113,7 @@ def _lines(table: TableReport) -> Iterator[str]:
 
 def _counts(found: Comparison) -> str:
     counts = f"{found.changed:,} changed, {found.missing:,} missing from the lake, {found.extra:,} only in the lake"
-    return f"Of {found.source_rows:,} rows: {'' if found.is_complete else 'at least '}{counts}."
+    return f"Of {counted(found.source_rows, 'row')}: {'' if found.is_complete else 'at least '}{counts}."
 
 
 def _describe(difference: Difference) -> str:

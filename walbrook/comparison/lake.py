@@ -41,11 +41,13 @@ class LakeError(Exception):
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _reading(damage: str | None = None) -> Iterator[None]:
+    """A table with known `damage` is read through links, whose paths would mean nothing to the user."""
     try:
         yield
     except Exception as error:  # the reader's errors share no narrower class
-        raise LakeError(f"A file of the lake table is missing or unreadable ({first_line(error)}).") from error
+        cause = ": ".join(dict.fromkeys(first_line(error).split(": ")))  # its layers repeat their prefixes
+        raise LakeError(damage or f"A file of the lake table is missing or unreadable ({cause}).") from error
 
 
 class Lake:
@@ -81,7 +83,7 @@ class Lake:
 
     def _replay(self, scratch: Path) -> Draft:
         def query(text: str) -> pa.Table:
-            with _reading():
+            with _reading(self.damage):
                 whole = f"with t as (select * from log where {self._present}) {text}"
                 return pa.table(QueryBuilder().register("log", self._table).execute(whole).read_all())
 
@@ -98,7 +100,7 @@ class Lake:
             "datafusion.execution.target_partitions": "1",
             "datafusion.execution.batch_size": str(min(8192, _BATCH_VALUES // len(names))),
         }
-        with _reading():
+        with _reading(self.damage):
             query = QueryBuilder(settings).register("t", self._table)
             for batch in map(
                 pa.record_batch, query.execute(f"select {chosen} from t where {self._present} and {condition}")

@@ -49,8 +49,8 @@ class Pipeline:
         try:
             self.settings = self._probe.settings = self.with_login()
         except ConfigError as error:
-            cause, _, remedy = next(iter(error.errors.values())).rpartition(": ")
-            self._refusal = Problem(Code.CONNECTOR_INVALID, cause, f"{remedy} Then restart the connector.")
+            first = next(iter(error.errors.values()))
+            self._refusal = Problem.of(Code.CONNECTOR_INVALID, f"{first} Then restart the connector.")
             log.warning("%s", self._refusal, extra={"pipeline": self.name})
             return
         if self.connector.target is not Target.STOPPED:

@@ -12,7 +12,8 @@ from producer.teardown import plan_removals, reset, skip_to
 from producer.topics import COMPACTED_CONFIG, Topics
 from schemas.connectors import Connector, Target, stored_connectors
 from schemas.control_state import dump_record
-from schemas.errors import ConflictError, NotFoundError, UnreachableError, UsageError, WalbrookError, did_you_mean
+from schemas.errors import ConflictError, NotFoundError, UnreachableError, UsageError, WalbrookError
+from schemas.wording import did_you_mean
 from schemas.kafka import REQUEST_SECONDS, Cluster
 from schemas.lsn import Lsn
 from schemas.names import connectors_topic
@@ -55,7 +56,8 @@ class Pipelines:
         if name is None and len(known) == 1:
             return next(iter(known.values()))
         if name is None and known:
-            raise UsageError(f"The worker has the pipelines {', '.join(sorted(known))}: choose one with --pipeline.")
+            names = ", ".join(sorted(known))
+            raise UsageError(f"The worker has the pipelines {names}: choose one with --pipeline, or pipeline=NAME.")
         if name is None:
             raise NotFoundError("The worker has no pipeline: create a connector, or start it with --source.")
         if name not in known:

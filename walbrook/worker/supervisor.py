@@ -219,6 +219,7 @@ class Supervisor:
 
     def _warn_of_slot(self, settings: Settings) -> None:
         place = ["--kafka", settings.kafka] if settings.kafka else ["--state", str(settings.state_folder)]
+        place += ["--listen", settings.listen] if "listen" in settings.model_fields_set else []
         command = shlex.join(
             ["walbrook", "drop", "--source", public_dsn(settings.dsn), "--name", settings.name, *place]
         )

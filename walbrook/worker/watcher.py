@@ -6,7 +6,8 @@ from collections.abc import Collection
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from schemas.logs import pipeline_name, printable
+from schemas.logs import pipeline_name
+from schemas.wording import printable
 from schemas.status import PipelineStatus, TableState, TableStatus
 from walbrook.terminal import messages
 

@@ -94,7 +94,7 @@ function fillTable(body, table, pipeline) {
 }
 
 const queueText = ({ queue_depth: depth, queue_age_seconds: age }) =>
-  depth ? `${count(depth)} keys are queued in the source, the oldest for ${duration(age)}.` : "";
+  depth ? `Keys queued in the source: ${count(depth)}, the oldest for ${duration(age)}.` : "";
 
 function fillPipeline(section, pipeline) {
   show(section, {
