@@ -80,6 +80,19 @@ def test_errors_show_in_the_views_and_end_a_wait(schema, job):
     eventually(lambda: job.execute(query, [schema.name]).fetchone())
 
 
+def test_a_refused_request_fails_the_waits_of_its_session_until_it_is_made_good(schema, job):
+    schema.play(TABLE)
+    for remedy in ("reset walbrook.asked", f"select walbrook.add_table('{schema.name}.t')"):
+        job.execute("""select walbrook.add_table(%s, '{"exclude": ["w"]}')""", [f"{schema.name}.t"])
+        for _ in range(2):
+            with pytest.raises(psycopg.Error, match=r"was refused\. .* has no column w"):
+                job.execute("select walbrook.wait_for_lake()")
+        schema.database.run("select walbrook.wait_for_lake()")
+        job.execute(remedy)
+        job.execute("select walbrook.wait_for_lake()")
+    assert schema.table()["rows"] == 2
+
+
 @pytest.mark.parametrize(
     ("statement", "cause"),
     [

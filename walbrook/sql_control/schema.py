@@ -24,7 +24,7 @@ grant execute on function walbrook.add_table, walbrook.remove_table, walbrook.re
 """
 _DROP = """
 drop function walbrook.add_table, walbrook.remove_table, walbrook.resync_table, walbrook.touch, walbrook.wait_for_lake,
-    walbrook._ask;
+    walbrook._ask, walbrook._asked;
 drop view walbrook.pipelines, walbrook.tables, walbrook.requests;
 drop table walbrook._requests, walbrook._reports;
 drop schema walbrook;

@@ -43,6 +43,10 @@ from walbrook._reports, jsonb_to_recordset(status -> 'tables') t (
     schema text, "table" text, branch text, state text, path text, applied_lsn pg_lsn, rows bigint, copies bigint,
     last_sync timestamptz, lag_seconds float8, error text, problem jsonb);
 
+-- The id of this session's last request of each action and name.
+create or replace function walbrook._asked() returns jsonb language sql
+return coalesce(nullif(current_setting('walbrook.asked', true), ''), '{}')::jsonb;
+
 create or replace function walbrook._ask(action text, pattern text, chosen text, body jsonb) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
@@ -70,6 +74,8 @@ begin
     insert into walbrook._requests (pipeline, action, body)
     values (coalesce(chosen, known[1]), action, body || jsonb_build_object('tables', array[pattern]))
     returning id into request;
+    perform set_config(
+        'walbrook.asked', (walbrook._asked() || jsonb_build_object(action || ' ' || pattern, request))::text, false);
     return request;
 end $$;
 
@@ -133,7 +139,11 @@ begin
         end if;
         perform pg_sleep(0.02);
     end loop;
-    if failure is not null then
+    select concat_ws(' ', string_agg(format('The request "%s" was refused. %s', asked.key, error), ' ' order by id)
+        || ' Ask again, or go on without it after RESET walbrook.asked.', failure) into failure
+    from jsonb_each_text(walbrook._asked()) asked join walbrook._requests r on id = asked.value::bigint
+    where error is not null and requested_by = session_user and r.pipeline = coalesce(wait_for_lake.pipeline, r.pipeline);
+    if failure <> '' then
         raise object_not_in_prerequisite_state using message = failure;
     end if;
 end $$;
