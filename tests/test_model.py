@@ -120,28 +120,40 @@ def play_round(pipeline, stages, mode, chance):
         pipeline.start()
 
 
-def test_every_lake_version_is_a_state_of_the_source(new_pipeline, database, tmp_path, pytestconfig):
-    seed, minutes = pytestconfig.getoption("model_seed"), pytestconfig.getoption("model_minutes")
-    chance, deadline, played = random.Random(seed), time.monotonic() + 60 * minutes, Counter()
-    database.run("create schema model")
-    pipeline = new_pipeline("model*.*", "--partitions", 2).start()
-    stages, number = [], 0
-    with (tmp_path / "played.sql").open("w") as script:
-        while number < len(QUICK_ROUNDS) or time.monotonic() < deadline:
+def play_rounds(pipeline, config, quick_rounds, new_stages, play):
+    """Gives what was played. `new_stages` takes a prefix for schemas, a source of chance and the script."""
+    seed, deadline = config.getoption("model_seed"), time.monotonic() + 60 * config.getoption("model_minutes")
+    chance, stages, played, number = random.Random(seed), [], Counter(), 0
+    with (pipeline.home / "played.sql").open("w") as script:
+        while number < len(quick_rounds) or time.monotonic() < deadline:
             if number % ROUNDS_PER_SCHEMA == 0:
                 for stage in stages:
                     played += stage.played
                     stage.connection.close()
-                    database.run(f"drop schema {stage.name} cascade")
-                stages = [Stage(database, f"model_{number}_{n}", chance.random(), script) for n in range(SCHEMAS)]
-            mode = QUICK_ROUNDS[number] if number < len(QUICK_ROUNDS) else chance.choice(LONG_ROUNDS)
+                    pipeline.database.run(f"drop schema {stage.name} cascade")
+                stages = new_stages(f"model_{number}", chance, script)
+            mode = quick_rounds[number] if number < len(quick_rounds) else chance.choice(LONG_ROUNDS)
             print(f"-- round {number}, {mode}", file=script, flush=True)
-            play_round(pipeline, stages, mode, chance)
-            eventually(lambda: follow_advice(pipeline))
-            tables = pipeline.tables()
-            for stage in stages:
-                stage.check(pipeline, tables)
+            play(stages, mode, chance)
             number += 1
     played = sum((stage.played for stage in stages), played)
     print(f"Seed {seed}, {number} rounds: {dict(played.most_common())}")
+    return played
+
+
+def test_every_lake_version_is_a_state_of_the_source(new_pipeline, database, pytestconfig):
+    database.run("create schema model")
+    pipeline = new_pipeline("model*.*", "--partitions", 2).start()
+
+    def new_stages(prefix, chance, script):
+        return [Stage(database, f"{prefix}_{n}", chance.random(), script) for n in range(SCHEMAS)]
+
+    def play(stages, mode, chance):
+        play_round(pipeline, stages, mode, chance)
+        eventually(lambda: follow_advice(pipeline))
+        tables = pipeline.tables()
+        for stage in stages:
+            stage.check(pipeline, tables)
+
+    played = play_rounds(pipeline, pytestconfig, QUICK_ROUNDS, new_stages, play)
     assert all(played[kind] for kind in ("insert", "update", "delete", "move_key", "add_column", "versions checked"))

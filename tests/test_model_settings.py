@@ -6,8 +6,6 @@ after each transaction. For a long run, give the options of test_model.py.
 
 import hmac
 import json
-import random
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +18,7 @@ from schemas.kafka import Cluster
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually
 from tests.support.random_sql import TYPES, Playwright, quoted
-from tests.test_model import LONG_ROUNDS, ROUNDS_PER_SCHEMA, Stage, follow_advice, play_round
+from tests.test_model import Stage, follow_advice, play_round, play_rounds
 
 KEY = "the key of the model test"
 MODES = ("mirror", "soft_delete", "history", "changelog", "history", "mirror")
@@ -35,15 +33,22 @@ class SteadyPlaywright(Playwright):
         choices = [self.add_column, self.rename_column] * 2 + [self.swap_columns, self.change_enum, self.housekeep]
         return [*choices, self.truncate, self.drop_column, self.change_type]
 
-    def _loose(self, table):
-        steady = [name for (name,) in self._rows(STEADY.replace("attname", "quote_ident(attname)"), table.name)]
-        return replace(table, columns=[table.columns[0], *(each for each in table.columns if each[0] not in steady)])
+    def _steady(self, table):
+        return [name for (name,) in self._rows(STEADY.replace("attname", "quote_ident(attname)"), table.name)]
 
     def drop_column(self, table):
-        return super().drop_column(self._loose(table))
+        return super().drop_column(_without(table, self._steady(table)))
 
     def change_type(self, table):
-        return super().change_type(self._loose(table))
+        return super().change_type(_without(table, self._steady(table)))
+
+    def swap_columns(self, table):
+        """A column that takes the name `secret` turns private, which the second must not."""
+        return super().swap_columns(_without(table, [self.random.choice(["secret", self._steady(table)[1]])]))
+
+
+def _without(table, names):
+    return replace(table, columns=[table.columns[0], *(each for each in table.columns[1:] if each[0] not in names)])
 
 
 class ShapedStage(Stage):
@@ -138,41 +143,30 @@ class ShapedStage(Stage):
         self.moments.clear()
 
 
-def test_settings_hold_in_combination(services, new_pipeline, database, tmp_path, pytestconfig):
-    seed, minutes = pytestconfig.getoption("model_seed"), pytestconfig.getoption("model_minutes")
-    chance, deadline, played = random.Random(seed), time.monotonic() + 60 * minutes, Counter()
+def test_settings_hold_in_combination(services, new_pipeline, database, pytestconfig):
     database.run("create table idle (id int primary key)")
     capture = pytestconfig.getoption("capture_by")
     modes = MODES if capture == "logical" else MODES[:2] * 3
     pipeline = new_pipeline("idle", "--partitions", 2, "--hash-key", KEY, "--capture", capture).start()
-    stages, number = [], 0
-    with (tmp_path / "played.sql").open("w") as script:
-        while number < len(QUICK_ROUNDS) or time.monotonic() < deadline:
-            if number % ROUNDS_PER_SCHEMA == 0:
-                for stage in stages:
-                    played += stage.played
-                    stage.connection.close()
-                    database.run(f"drop schema {stage.name} cascade")
-                stages = [
-                    ShapedStage(pipeline, f"m{number}_{n}", chance.random(), script, m) for n, m in enumerate(modes)
-                ]
-                eventually(lambda: follow_advice(pipeline))
-            began = stored_state(Cluster(services.kafka), pipeline.name).cut.number
-            mode = QUICK_ROUNDS[number] if number < len(QUICK_ROUNDS) else chance.choice(LONG_ROUNDS)
-            print(f"-- round {number}, {mode}", file=script, flush=True)
-            for stage in chance.sample(stages, 3):
-                stage.disturb()
-            play_round(pipeline, stages, mode, chance)
-            eventually(lambda: not any(table["touches"] for table in pipeline.status()["tables"]))
-            pipeline.wait()
-            report = pipeline.verify()
-            assert [table for table in report.tables if table.verdict != "equal"] == [], script.name
-            control = stored_state(Cluster(services.kafka), pipeline.name)
-            breaks = {key for key, table in control.tables.items() if table.unbroken_since > began}
-            for stage in stages:
-                stage.check(pipeline.tables(), breaks)
-            number += 1
-    played = sum((stage.played for stage in stages), played)
-    print(f"Seed {seed}, {number} rounds: {dict(played.most_common())}")
+
+    def new_stages(prefix, chance, script):
+        stages = [ShapedStage(pipeline, f"{prefix}_{n}", chance.random(), script, m) for n, m in enumerate(modes)]
+        eventually(lambda: follow_advice(pipeline))
+        return stages
+
+    def play(stages, mode, chance):
+        began = stored_state(Cluster(services.kafka), pipeline.name).cut.number
+        for stage in chance.sample(stages, 3):
+            stage.disturb()
+        play_round(pipeline, stages, mode, chance)
+        eventually(lambda: not any(table["touches"] for table in pipeline.status()["tables"]))
+        pipeline.wait()
+        assert [table for table in pipeline.verify().tables if table.verdict != "equal"] == [], stages[0].script.name
+        control = stored_state(Cluster(services.kafka), pipeline.name)
+        breaks = {key for key, table in control.tables.items() if table.unbroken_since > began}
+        for stage in stages:
+            stage.check(pipeline.tables(), breaks)
+
+    played = play_rounds(pipeline, pytestconfig, QUICK_ROUNDS, new_stages, play)
     assert all(played[kind] for kind in ("update", "move_key", "add_column", "touch", "resync"))
     assert played["moments checked"] or "history" not in modes
