@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -30,6 +31,9 @@ from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.table_settings import Section
 
+# Finds the table settings that wait in the source to be carried out, each with its patterns, by the request's id.
+type FindRequests = Callable[[Connection], Mapping[int, tuple[Sequence[str], Section]]]
+
 # A change to a role moves no catalog row that the stamp covers.
 _RECHECK_SECONDS = 15
 
@@ -43,10 +47,13 @@ class Registry(Roster):
         state: ControlState,
         cut: Cut,
         stop: threading.Event,
+        find_requests: FindRequests,
     ) -> None:
         super().__init__(settings, topics, state, cut)
         self.connection = connection
         self._stop = stop
+        self._find_requests = find_requests
+        self._seen_requests: set[int] = set()
         self._catalog = catalog_for(settings, connection)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
@@ -182,13 +189,26 @@ class Registry(Roster):
         while True:
             if self._catalog.has_moved():
                 self._barrier = None
-                self._observe(self._catalog.read(self._wanted))
+                reading = self._catalog.read(self._wanted)
+                if self._take_requests():
+                    continue
+                self._observe(reading)
                 self._read_at = time.monotonic()
             assert self._catalog.snapshot is not None
             if self._catalog.snapshot.shows(xids):
                 return
             if self._stop.wait(0.002):
                 raise StoppingError
+
+    def _take_requests(self) -> bool:
+        """A migration may add a private column together with its rule, which must hold before a value is sent."""
+        requests, seen = self._find_requests(self.connection), self._seen_requests
+        self._seen_requests = set(requests)
+        for patterns, section in (request for key, request in requests.items() if key not in seen):
+            with suppress(UsageError):  # it is refused again in its turn
+                self.configure(patterns, section, ())
+            self.look_again()
+        return not seen.issuperset(requests)
 
     def _wanted(self, listing: Listing) -> Collection[int]:
         self.selection = self.selection.with_publication(listing)

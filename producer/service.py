@@ -14,7 +14,7 @@ import numpy as np
 from producer.diagnosis import diagnose, is_stall, is_undecodable
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
-from producer.registry import Registry
+from producer.registry import FindRequests, Registry
 from producer.reporting import table_status
 from producer.slot_origin import SlotOrigin
 from producer.stream import Command, Desk, Stream
@@ -41,12 +41,14 @@ _LONGEST_PATIENCE = 3600
 
 
 class Producer:
-    def __init__(self, settings: Settings, kafka: Cluster, *, is_paused: bool, gives_up: bool) -> None:
+    def __init__(
+        self, settings: Settings, kafka: Cluster, find_requests: FindRequests, *, is_paused: bool, gives_up: bool
+    ) -> None:
         """With `gives_up`, a start with bad settings ends at once, rather than wait for the remedy."""
         self.settings = settings
         self._kafka = kafka
         self._gives_up = gives_up
-        self._desk = Desk(is_paused=is_paused)
+        self._desk = Desk(find_requests, is_paused=is_paused)
         self._stream: Stream | None = None
         self._thread = threading.Thread(target=self._run, name="producer", daemon=True)
         self.problem: Problem | None = None

@@ -24,7 +24,7 @@ from producer.mirror import Mirror
 from producer.pins import PinRequest, Pins
 from producer.progress import confirmable_lsn
 from producer.publishing import Publisher
-from producer.registry import Registry
+from producer.registry import FindRequests, Registry
 from producer.rereading import Rereader
 from producer.router import Router
 from producer.row_reader import RowReader
@@ -55,6 +55,7 @@ class Command:
 class Desk:
     """What the producer's epochs share with the threads that call on it."""
 
+    find_requests: FindRequests
     commands: queue.Queue[Command] = field(default_factory=queue.Queue)
     pin_requests: queue.Queue[PinRequest] = field(default_factory=queue.Queue)
     history_readers: set[object] = field(default_factory=set)
@@ -75,7 +76,9 @@ class Stream(ABC):
         self._pipeline, self._writer = start.pipeline, start.writer
         self.confirmed = start.confirmed
         self.mirror = stack.enter_context(closing(Mirror(kafka, settings.name)))
-        self._registry = Registry(settings, connection, self._topics, start.state, start.cut, desk.stop)
+        self._registry = Registry(
+            settings, connection, self._topics, start.state, start.cut, desk.stop, desk.find_requests
+        )
         self._sink = stack.enter_context(closing(Sink(kafka, settings.stall_timeout, desk.stop)))
         self._layouts = Layouts(settings, start.state.layouts)
         self._router = Router(self._registry, self._sink, self._topics, self._layouts, self._pipeline.epochs[-1].number)

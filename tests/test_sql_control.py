@@ -5,6 +5,7 @@ import pytest
 from psycopg.types.json import Jsonb
 
 from tests.support.pipeline import eventually, walbrook
+from tests.support.topics import all_bytes
 
 TABLE = "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'b')"
 
@@ -143,3 +144,21 @@ def test_its_tables_are_never_followed_and_another_schema_of_that_name_is_left_a
     database.run("create schema walbrook")
     assert "did not make" in walbrook("sql", "install", "--source", database.dsn).stderr
     assert "not installed" in sql_command(database, "uninstall")
+
+
+def test_a_rule_that_commits_with_its_column_holds_from_the_first_value(services, database, new_pipeline):
+    database.run(TABLE)
+    sql_command(database, "install")
+    pipeline = new_pipeline("public.*").start("produce")
+    eventually(lambda: pipeline.tables()["public", "t"]["copies"])
+    pipeline.stop()
+    database.run(
+        """alter table t add iban text; create table u (id int primary key, iban text);
+           select walbrook.add_table(name, '{"exclude": ["iban"]}') from unnest(array['t', 'u']) name;
+           update t set v = 'shown', iban = 'sesame'; insert into u values (1, 'sesame')"""
+    )
+    pipeline.start("produce").client.barrier(60)
+    eventually(lambda: pipeline.tables()["public", "u"]["copies"] and pipeline.tables()["public", "t"]["events"] == 2)
+    stored = all_bytes(services.kafka, pipeline.name)
+    assert b"shown" in stored and b"sesame" not in stored
+    assert [table["copies"] for table in pipeline.tables().values()] == [1, 1]

@@ -141,7 +141,7 @@ def test_a_locked_table_waits_alone(schema):
         eventually(lambda: schema.table("other")["rows"] == 1)
         migration.execute("commit")
     schema.assert_equal()
-    assert "keys in the queue, the oldest for" in eventually(
+    assert "in the queue, the oldest for" in eventually(
         lambda: (said := schema.pipeline.must("status")).count("queue") and said
     )
 

@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from schemas.logs import pipeline_name
 from schemas.lsn import Lsn
 from schemas.setting_types import bad_setting
 from schemas.status import PipelineStatus, Status
+from schemas.table_settings import Section, parse_section
 from walbrook.sql_control.schema import is_installed
 from walbrook.waiting import all_still_behind
 from walbrook.worker.table_actions import Action, Add, Remove, Resync, Touch
@@ -45,6 +47,10 @@ update walbrook._requests set pipeline = %(name)s where coalesce(pipeline = %(na
     select min(id) from walbrook._requests where done_at is null and coalesce(pipeline = %(name)s, true))
 returning id, action, body
 """
+_WAITING_SETTINGS = """
+select id, body from walbrook._requests
+where done_at is null and coalesce(pipeline = %s, true) and body -> 'settings' <> '{}' order by id
+"""
 _CLOSE = """
 with old as (delete from walbrook._requests where done_at < now() - interval '7 days')
 update walbrook._requests set done_at = now(), error = %s, body = body - 'keys' where id = %s
@@ -55,6 +61,16 @@ on conflict (pipeline) do update set status = excluded.status, reported_at = now
     synced_at = coalesce(excluded.synced_at, _reports.synced_at),
     sync_error = case when excluded.synced_at is null then _reports.sync_error else excluded.sync_error end
 """
+
+
+def waiting_settings(pipeline: str, connection: Connection) -> dict[int, tuple[Sequence[str], Section]]:
+    found: dict[int, tuple[Sequence[str], Section]] = {}
+    with suppress(UsageError):  # the agent reports those
+        for number, body in connection.execute(_WAITING_SETTINGS, [pipeline]) if is_installed(connection) else ():
+            with suppress(UsageError, ValidationError):
+                request = Add.model_validate(body)
+                found[number] = request.tables, parse_section(request.settings).given
+    return found
 
 
 class Agent:

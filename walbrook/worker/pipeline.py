@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 from producer.diagnosis import diagnose
 from producer.progress import flowing_lsn
@@ -16,7 +17,7 @@ from schemas.lsn import Lsn, format_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.status import PipelineState, PipelineStatus, ProblemStatus, TableState
-from walbrook.sql_control.agent import Agent
+from walbrook.sql_control.agent import Agent, waiting_settings
 from walbrook.worker.connector_config import ConfigError, in_keys, settings_of, settings_with_login
 from walbrook.worker.meter import Meter
 from walbrook.worker.probe import Probe
@@ -54,8 +55,8 @@ class Pipeline:
             log.warning("%s", self._refusal, extra={"pipeline": self.name})
             return
         if self.connector.target is not Target.STOPPED:
-            is_paused = self.connector.target is Target.PAUSED
-            self._producer = Producer(self.settings, self._kafka, is_paused=is_paused, gives_up=gives_up)
+            is_paused, requests = self.connector.target is Target.PAUSED, partial(waiting_settings, self.name)
+            self._producer = Producer(self.settings, self._kafka, requests, is_paused=is_paused, gives_up=gives_up)
             self._producer.start()
 
     def with_login(self) -> Settings:
