@@ -14,9 +14,9 @@ from producer.spare_settings import read_spare
 from producer.triggers.catalog import catalog_for
 from producer.vetting import incomplete_publication, statement
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import parse_regex
 from schemas.settings import Settings
+from schemas.wording import did_you_mean
 
 _OLDEST_VERSION = 140000
 # One for the stream, and one that exports a snapshot.

@@ -23,13 +23,13 @@ from producer.triggers.catalog import catalog_for, plan_triggers
 from schemas.control import Cut
 from schemas.control_state import ControlState
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.kernel import Ints
 from schemas.lsn import Lsn
 from schemas.names import display_name
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.table_settings import Section
+from schemas.wording import did_you_mean
 
 # Finds the table settings that wait in the source to be carried out, each with its patterns, by the request's id.
 type FindRequests = Callable[[Connection], Mapping[int, tuple[Sequence[str], Section]]]

@@ -13,12 +13,12 @@ from producer.source import Reading, SourceTable
 from producer.vetting import Access, Refusal, Verdict, statement, vet
 from schemas.columns import INTEGERS, Kind
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import FORMER_PREFIX, feed_id, feed_label, lake_path, split_name
 from schemas.policy import ERASURE_SHARES, Mode, Policy, Storage
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.table_settings import SHARD_BY_SUFFIX, TableSettings, by_branch
+from schemas.wording import did_you_mean
 
 _PARTITION_KINDS = (*INTEGERS, Kind.BOOLEAN, Kind.DATE, Kind.STRING)
 

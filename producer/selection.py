@@ -12,9 +12,9 @@ from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import TablePattern
 from schemas.table_settings import ADDING_UP, Section, merged
+from schemas.wording import did_you_mean
 
 # The record must stay within one Kafka message.
 _REMEMBERED = 2500

@@ -15,11 +15,10 @@ from producer.follower import Follower
 from producer.open_keys import Key
 from producer.postgres import Connection, is_outage, text_encoding, without_values
 from producer.snapshots import GaveWayError, SnapshotReaders
-from schemas.wording import counted
 from schemas.control import Touch
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.settings import Settings
+from schemas.wording import counted, did_you_mean
 
 CHOOSING_SECONDS = 100
 _BLOCK_KEYS = 1000

@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 
 from schemas.columns import ColumnType
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import S3_SCHEME, TablePattern, parse_regex, split_patterns, unquoted
+from schemas.wording import did_you_mean
 
 # Exactness rests on these.
 _OWN_KAFKA_OPTIONS = re.compile(

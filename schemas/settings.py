@@ -15,10 +15,10 @@ from pydantic.fields import FieldInfo
 
 from schemas import setting_types as kinds
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import S3_SCHEME
 from schemas.references import resolve
 from schemas.table_settings import TABLE_SETTINGS, TableSettings
+from schemas.wording import did_you_mean
 
 ENV_PREFIX = "WALBROOK_"
 DEFAULT_CONFIG = "walbrook.toml"

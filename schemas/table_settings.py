@@ -7,8 +7,6 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from schemas import setting_types as kinds
-from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import display_name, split_name
 from schemas.policy import Mode
 

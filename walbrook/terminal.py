@@ -10,10 +10,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from infra.jars import JarSet, resolve
-from schemas.wording import counted
-from schemas.wording import printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, TableState, TableStatus
+from schemas.wording import counted, printable
 
 log = logging.getLogger(__name__)
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False)

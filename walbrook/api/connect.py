@@ -7,11 +7,11 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import BaseModel, Field
 
 from producer.setup import stored_state
-from schemas.wording import counted
 from schemas.connectors import Target
 from schemas.errors import UnreachableError, UsageError
 from schemas.lsn import format_lsn
 from schemas.status import TableState
+from schemas.wording import counted
 from walbrook.api.connect_forms import VERSION, ConnectorView, GivenConfig, Json, without_nulls
 from walbrook.api.worker import ThisWorker, Worker
 from walbrook.client import COMMAND_SECONDS
@@ -66,7 +66,9 @@ def health(worker: ThisWorker) -> Response:
     """200 once the worker leads or stands by, whatever its pipelines do. It needs no login."""
     try:
         message = (
-            "The worker stands by." if worker.leader_url else f"The worker leads {counted(len(worker.pipelines), 'pipeline')}."
+            "The worker stands by."
+            if worker.leader_url
+            else f"The worker leads {counted(len(worker.pipelines), 'pipeline')}."
         )
     except UnreachableError as error:
         return JSONResponse({"status": "starting", "message": str(error)}, 503)

@@ -6,8 +6,8 @@ import json
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from schemas.wording import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
+from schemas.wording import printable
 from walbrook.options import AsJson, with_settings
 
 

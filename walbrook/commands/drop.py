@@ -9,8 +9,8 @@ import typer
 from infra.jars import KAFKA
 from infra.kafka_node import KafkaNode, cluster_at, stored_address
 from schemas.errors import NotFoundError, UsageError, WalbrookError
-from schemas.wording import printable
 from schemas.settings import SIMPLE_SETTINGS, Settings
+from schemas.wording import printable
 from walbrook.client import Client, NotRunningError
 from walbrook.options import PipelineName, Url, with_settings
 from walbrook.terminal import fetch_jars

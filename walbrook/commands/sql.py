@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from schemas.wording import printable
 from schemas.settings import Settings
+from schemas.wording import printable
 from walbrook.options import with_settings
 
 app = typer.Typer(help="Let SQL in the source drive its pipelines.")

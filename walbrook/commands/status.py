@@ -5,11 +5,10 @@ from datetime import UTC, datetime
 import typer
 from rich.filesize import decimal as format_size
 
-from schemas.wording import counted
 from schemas.errors import WalbrookError
-from schemas.wording import printable
 from schemas.settings import Settings
 from schemas.status import PipelineStatus, ProblemStatus, TableState, TableStatus
+from schemas.wording import counted, printable
 from walbrook.client import Client
 from walbrook.options import AsJson, PipelineName, Url, with_settings
 from walbrook.terminal import duration, headline, status_table, table_console

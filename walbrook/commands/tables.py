@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
-from schemas.wording import counted
 from schemas.errors import UsageError, WalbrookError
-from schemas.wording import printable
 from schemas.names import TablePattern, split_patterns
 from schemas.settings import Settings
 from schemas.status import Status, TableStatus
 from schemas.table_settings import Section
+from schemas.wording import counted, printable
 from walbrook.client import Client
 from walbrook.options import PipelineName, Url, with_settings, with_table_settings
 
@@ -97,7 +96,9 @@ def touch(
         left = [(table, each) for table, begun in tables for each in table.touches if each.id == begun["id"]]
         for table, each in left:
             if each.error or table.error:
-                raise WalbrookError(f"The touch of {table} has sent {counted(each.sent, 'row')}. {each.error or table.error}")
+                raise WalbrookError(
+                    f"The touch of {table} has sent {counted(each.sent, 'row')}. {each.error or table.error}"
+                )
         if not (wait and left):
             break
         time.sleep(0.1)

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from schemas.wording import printable
 from schemas.settings import Settings
+from schemas.wording import printable
 from walbrook.client import Client
 from walbrook.options import AsJson, PipelineName, Url, with_settings
 

@@ -9,11 +9,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from schemas.wording import counted
 from schemas.errors import WalbrookError
-from schemas.wording import printable
 from schemas.names import split_patterns
 from schemas.settings import Settings
+from schemas.wording import counted, printable
 from walbrook.client import Client
 from walbrook.comparison.result import Comparison, Difference
 from walbrook.options import AsJson, PipelineName, Url, with_settings

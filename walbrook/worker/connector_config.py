@@ -13,11 +13,11 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import SecretStr, ValidationError
 
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.names import TablePattern, parse_regex, split_patterns
 from schemas.references import REFERENCE, value_of
 from schemas.settings import PipelineSettings, Settings, TuningSettings, describe
 from schemas.table_settings import TABLE_SETTINGS, Section, parse_section
+from schemas.wording import did_you_mean
 
 type Config = Mapping[str, str]
 

@@ -13,11 +13,11 @@ from producer.topics import COMPACTED_CONFIG, Topics
 from schemas.connectors import Connector, Target, stored_connectors
 from schemas.control_state import dump_record
 from schemas.errors import ConflictError, NotFoundError, UnreachableError, UsageError, WalbrookError
-from schemas.wording import did_you_mean
 from schemas.kafka import REQUEST_SECONDS, Cluster
 from schemas.lsn import Lsn
 from schemas.names import connectors_topic
 from schemas.settings import Settings
+from schemas.wording import did_you_mean
 from walbrook.sql_control.schema import forget_pipeline
 from walbrook.worker.admission import admit
 from walbrook.worker.connector_config import Config

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from producer.service import Producer
 from producer.touches import Choice
 from schemas.errors import UsageError
-from schemas.wording import did_you_mean
 from schemas.setting_types import Patterns
 from schemas.status import TouchStatus
 from schemas.table_settings import TABLE_SETTINGS, parse_section
+from schemas.wording import did_you_mean
 from walbrook.client import COMMAND_SECONDS
 
 

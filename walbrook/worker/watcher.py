@@ -7,8 +7,8 @@ from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, Tex
 from rich.text import Text
 
 from schemas.logs import pipeline_name
-from schemas.wording import printable
 from schemas.status import PipelineStatus, TableState, TableStatus
+from schemas.wording import printable
 from walbrook.terminal import messages
 
 log = logging.getLogger(__name__)
