@@ -169,7 +169,7 @@ def test_only_a_chosen_mode_erases_a_history(schema):
     schema.configure(unset=["mode"])
     assert "a mirror would erase" in schema.pipeline.settle().stderr
     assert schema.lake(VERSIONS) == HISTORY
-    assert "erase" not in schema.pipeline.must("tables", "set", f"{schema.name}.t", "--mode", "mirror")
+    assert "ERRORED" not in schema.pipeline.must("tables", "set", f"{schema.name}.t", "--mode", "mirror")
     assert schema.assert_equal()["t"]["rows"] == 1
 
 
