@@ -15,6 +15,7 @@ from deltalake import DeltaTable
 from producer.setup import stored_state
 from schemas.errors import UsageError
 from schemas.kafka import Cluster
+from schemas.names import delta_field_names
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually
 from tests.support.random_sql import TYPES, Playwright, quoted
@@ -118,7 +119,8 @@ class ShapedStage(Stage):
             fields = {each["metadata"].get("source_name", each["name"]).casefold(): each["name"] for each in schema}
             fields |= {each["metadata"].get("source_name", each["name"]): each["name"] for each in schema}
             lake = [row for row in query_lake(status["path"]).to_pylist() if row.get("_shard") == status["shard"]]
-            own = [fields.get(column) or fields[column.casefold()] for column in self._names(name)]
+            # Shards share a field by its legal name, and it has the source name of only one.
+            own = [fields.get(n) or fields.get(n.casefold()) or delta_field_names([n])[0] for n in self._names(name)]
 
             def rows_at(moment, lake=lake, own=own):
                 valid = (
