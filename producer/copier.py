@@ -40,7 +40,7 @@ from producer.postgres import (
     without_values,
 )
 from producer.ranges import LARGEST_RANGE, Extent
-from producer.sink import Sink
+from producer.sink import COPIES, Sink
 from producer.slots import create_slot
 from producer.snapshots import GaveWayError, SnapshotReaders
 from schemas.arrow_rows import range_writer, stored_schema
@@ -115,7 +115,7 @@ class CopyRound(threading.Thread):
         self._last_cut = last_cut
         self._throttle = throttle
         self._lake_is_behind = lake_is_behind
-        self._sink = Sink(kafka, settings.stall_timeout, self.stop, for_copies=True)
+        self._sink = Sink(kafka, settings.stall_timeout, self.stop, COPIES)
         # Guards the sink, and through its reports the jobs' progress and the plans.
         self._sending = threading.Lock()
         self._undelivered = 0

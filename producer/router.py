@@ -32,18 +32,20 @@ from producer.pgoutput import (
 from producer.postgres import is_outage, without_values
 from producer.registry import Registry
 from producer.routes import Route, Writer
-from producer.sink import Sink, into_pieces
+from producer.sink import EventSinks, into_pieces
 from producer.topics import Topics
 from schemas.events import MAX_MESSAGE_BYTES, write_avro
 from schemas.kernel import Ints
+
+_LARGE_EVENT_BYTES = 2000
 
 type _Written = tuple[Ints, Encoded]  # one heap's changes
 
 
 class Router:
-    def __init__(self, registry: Registry, sink: Sink, topics: Topics, layouts: Layouts, epoch: int) -> None:
+    def __init__(self, registry: Registry, sinks: EventSinks, topics: Topics, layouts: Layouts, epoch: int) -> None:
         self._registry = registry
-        self._sink = sink
+        self._sinks = sinks
         self._topics = topics
         self._epoch = epoch
         self._relations: dict[int, tuple[Relation, dict[int, Route]]] = {}  # the routes go by the table's id
@@ -171,18 +173,22 @@ class Router:
         return [(changes, encoded)]
 
     def _produce(self, follower: Follower, heaps: list[_Written]) -> None:
+        if not heaps:
+            return
         records = list(chain.from_iterable(encoded.records() for _, encoded in heaps))
         keys, values, topic = records[::2], records[1::2], follower.table.topic
         if len(heaps) > 1:  # the apply job counts on each Kafka partition being in the order of the source
             changes = np.concatenate([changes for changes, _ in heaps])
             order = np.lexsort((changes[:, ORDINAL], changes[:, LSN])).tolist()
             keys, values = [keys[n] for n in order], [values[n] for n in order]
+        are_large = sum(len(encoded.data) for _, encoded in heaps) >= _LARGE_EVENT_BYTES * len(keys)
+        sink = self._sinks.for_topic(topic, are_large=are_large and self._topics.takes_large_batches(topic))
         if all(encoded.largest <= MAX_MESSAGE_BYTES for _, encoded in heaps):
-            self._sink.send_all(topic, keys, values)
+            sink.send_all(topic, keys, values)
             return
         for key, value in zip(keys, values, strict=True):
             for piece in into_pieces(value):
-                self._sink.send(topic, key, piece)
+                sink.send(topic, key, piece)
 
     def _send_to_all(self, follower: Follower, operation: str, oid: int, facts: Ints) -> None:
         """An event with no row, on every partition."""
@@ -195,6 +201,7 @@ class Router:
             bytes.fromhex(layout.key_header) + key,
             bytes.fromhex(layout.header) + write_avro(layout.value_schema, event),
         )
-        for partition in range(self._topics.partitions(follower.table.topic)):
-            self._sink.send(follower.table.topic, key, value, partition)
+        topic = follower.table.topic
+        for partition in range(self._topics.partitions(topic)):
+            self._sinks.for_topic(topic).send(topic, key, value, partition)
             follower.tally.count(1, layout.header, commit_time)

@@ -16,6 +16,18 @@ from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
 from schemas.names import control_topic
 
 ANY_PARTITION = -1
+_LARGE_BATCH_BYTES = 4_000_000
+
+_SMALL_EVENTS = {"compression.type": "lz4"}
+# A broker that syncs each batch takes few a second, and on text with few repeats zstd is faster than librdkafka's lz4.
+_LARGE_EVENTS = {
+    "compression.type": "zstd",
+    "compression.level": 1,
+    "batch.size": _LARGE_BATCH_BYTES,
+    "message.max.bytes": _LARGE_BATCH_BYTES,
+}
+# Arrow compresses by column.
+COPIES = {"compression.type": "none", "delivery.report.only.error": False}
 
 
 def into_pieces(value: bytes) -> list[bytes]:
@@ -32,22 +44,23 @@ def into_pieces(value: bytes) -> list[bytes]:
 class Sink:
     """Sending blocks while Kafka is behind, which is what slows the readers down."""
 
-    def __init__(self, kafka: Cluster, patience: float, stop: threading.Event, *, for_copies: bool = False) -> None:
+    def __init__(
+        self, kafka: Cluster, patience: float, stop: threading.Event, kind: Mapping[str, Any] = _SMALL_EVENTS
+    ) -> None:
         self._stop = stop
         self._failure: KafkaError | None = None
         tuning = {
             "enable.idempotence": True,
-            "compression.type": "none" if for_copies else "lz4",  # Arrow compresses by column
             "partitioner": "murmur2",
             "linger.ms": 20,
             "batch.num.messages": 20_000,
             "queue.buffering.max.messages": 100_000,
             "queue.buffering.max.kbytes": 32 << 10,
             "message.timeout.ms": int(1000 * patience),
-            "delivery.report.only.error": not for_copies,
+            "delivery.report.only.error": True,
             "on_delivery": self._note_failure,
         }
-        self._producer = Producer(client_config(kafka, tuning))
+        self._producer = Producer(client_config(kafka, {**tuning, **kind}))
 
     def send_all(self, topic: str, keys: Iterable[bytes], values: Iterable[bytes]) -> None:
         produce = self._producer.produce
@@ -99,6 +112,27 @@ class Sink:
 
     def _note_failure(self, error: KafkaError | None, _: Message) -> None:
         self._failure = self._failure or error
+
+
+class EventSinks:
+    """One for small events, and one for large."""
+
+    def __init__(self, kafka: Cluster, patience: float, stop: threading.Event) -> None:
+        self._sinks = [Sink(kafka, patience, stop, kind) for kind in (_SMALL_EVENTS, _LARGE_EVENTS)]
+        self._chosen: dict[str, Sink] = {}
+
+    def for_topic(self, topic: str, *, are_large: bool = False) -> Sink:
+        """The two keep no order between them, so a topic stays with one until the next flush."""
+        return self._chosen.setdefault(topic, self._sinks[are_large])
+
+    def flush(self) -> None:
+        for sink in self._sinks:
+            sink.flush()
+        self._chosen.clear()
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
 
 
 class ControlWriter:

@@ -29,7 +29,7 @@ from producer.rereading import Rereader
 from producer.router import Router
 from producer.row_reader import RowReader
 from producer.setup import Origin, prepare
-from producer.sink import Sink
+from producer.sink import EventSinks
 from producer.topics import Topics, has_shrunk, topic_changed
 from schemas.control import Cut
 from schemas.errors import UsageError
@@ -79,9 +79,11 @@ class Stream(ABC):
         self._registry = Registry(
             settings, connection, self._topics, start.state, start.cut, desk.stop, desk.find_requests
         )
-        self._sink = stack.enter_context(closing(Sink(kafka, settings.stall_timeout, desk.stop)))
+        self._sinks = stack.enter_context(closing(EventSinks(kafka, settings.stall_timeout, desk.stop)))
         self._layouts = Layouts(settings, start.state.layouts)
-        self._router = Router(self._registry, self._sink, self._topics, self._layouts, self._pipeline.epochs[-1].number)
+        self._router = Router(
+            self._registry, self._sinks, self._topics, self._layouts, self._pipeline.epochs[-1].number
+        )
         self._publisher = stack.enter_context(closing(Publisher(settings)))
         self._copies = stack.enter_context(closing(CopyRounds(settings, kafka, self._topics, self.mirror.ack_of)))
         self._pins = stack.enter_context(closing(Pins(desk.pin_requests, self._registry)))
@@ -184,7 +186,7 @@ class Stream(ABC):
             follower.settle(lsn)
             follower.note_problems(self._publisher.problems)
         self._copies.start_waiting(followers.values(), lsn)
-        self._sink.flush()
+        self._sinks.flush()
         offsets = self._topics.end_offsets([each.table.topic for each in followers.values() if each.tally.events])
         for follower in followers.values():
             if ends := offsets.get(follower.table.topic):

@@ -25,11 +25,13 @@ COMPACTED_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(4 << 20), 
 _DATA_CONFIG = {"cleanup.policy": "delete", "segment.bytes": str(128 << 20)}
 COPY_CONFIG = _DATA_CONFIG | {"retention.bytes": "-1"}
 _MOST_REPLICAS = 3
+_LARGEST_BATCH = 4 << 20  # of the sink for large events, with room for data that does not compress
 
 
 def table_config(settings: Settings) -> dict[str, str]:
     segment = min(int(_DATA_CONFIG["segment.bytes"]), max(settings.max_topic_size // 4, 1 << 20))
-    return _DATA_CONFIG | {"retention.bytes": str(int(settings.max_topic_size)), "segment.bytes": str(segment)}
+    sizes = {"retention.bytes": settings.max_topic_size, "segment.bytes": segment, "max.message.bytes": _LARGEST_BATCH}
+    return _DATA_CONFIG | {name: str(int(size)) for name, size in sizes.items()}
 
 
 def has_shrunk(before: Sequence[int], after: Sequence[int]) -> bool:
@@ -49,6 +51,7 @@ class Topics:
         self._admin = AdminClient(client_config(kafka))
         self._replicas = replicas
         self._partitions: dict[str, int] = {}
+        self._largest_batches: dict[str, int] = {}
         self._erased_within: dict[str, float | None] = {}
 
     def ensure(
@@ -122,6 +125,13 @@ class Topics:
 
     def cluster_id(self) -> str:
         return str(self._admin.list_topics(timeout=REQUEST_SECONDS).cluster_id)
+
+    def takes_large_batches(self, topic: str) -> bool:
+        """One that someone else made may not."""
+        if topic not in self._largest_batches:
+            config = self.configs([topic])[topic]
+            self._largest_batches[topic] = min(int(config[name]) for name in ("max.message.bytes", "segment.bytes"))
+        return self._largest_batches[topic] >= _LARGEST_BATCH
 
     def partitions(self, topic: str) -> int:
         return self._partitions[topic]
