@@ -15,8 +15,8 @@ from schemas.status import TableState
 def problem_of(table: Table, control: ControlState) -> Problem | None:
     """The graver of the producer's and the apply job's."""
     ack = control.acks.get(table.id)
-    problems = [each for each in (table.problem, ack and ack.revision == table.revision and ack.problem) if each]
-    return max(problems, key=lambda problem: problem.is_stopping, default=None)
+    of_lake = ack.problem if ack and ack.revision == table.revision else None
+    return max(filter(None, (table.problem, of_lake)), key=lambda problem: problem.is_stopping, default=None)
 
 
 def state_of(table: Table, control: ControlState) -> TableState:

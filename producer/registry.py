@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -31,8 +31,9 @@ from schemas.settings import Settings
 from schemas.table_settings import Section
 from schemas.wording import did_you_mean
 
-# Finds the table settings that wait in the source to be carried out, each with its patterns, by the request's id.
-type FindRequests = Callable[[Connection], Mapping[int, tuple[Sequence[str], Section]]]
+# The table settings that wait in the source to be carried out, each with its patterns, by the request's id.
+type Requests = dict[int, tuple[Sequence[str], Section]]
+type FindRequests = Callable[[Connection], Requests]
 
 # A change to a role moves no catalog row that the stamp covers.
 _RECHECK_SECONDS = 15
@@ -138,7 +139,7 @@ class Registry(Roster):
     def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
         before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}
         self.selection = replace(self.selection, paused=before | named if paused else before - named)
-        self.look_again()  # for the spare
+        self._keep_spare()
 
     def adopt(self, followers: Sequence[Follower], owner: str) -> None:
         """Takes tables over from another pipeline. Their new copies replace its lake tables."""
@@ -255,6 +256,9 @@ class Registry(Roster):
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         published = self.selection.published.intersection(listing.publication.rows)
         self.selection = replace(self.selection, published=published | added)
+        self._keep_spare()
+
+    def _keep_spare(self) -> None:
         if (spare := spare_of(self.selection)) != self._spared:
             keep_spare(self._settings, spare)
             self._spared = spare

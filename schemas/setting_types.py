@@ -29,7 +29,7 @@ def setting_name(error: ErrorDetails) -> str:
 def bad_setting(error: ErrorDetails, known: Iterable[str] = (), place: str | None = None) -> UsageError:
     """Pydantic's own message quotes the input, which may hold a password. `place` says where it was given."""
     if error["type"] == "extra_forbidden":
-        remedy = did_you_mean(str(error["loc"][-1]), known, "remove it; --help lists the settings.")
+        remedy = did_you_mean(str(error["loc"][-1]), known, "remove it; docs/settings.md lists them all.")
         return UsageError(f"Unknown setting {place or setting_name(error)}: {remedy}")
     return UsageError(f"Bad setting {setting_name(error)}: {error['msg'].removeprefix('Value error, ')}.")
 

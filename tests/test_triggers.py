@@ -1,5 +1,6 @@
 """`capture = "trigger"`, on a server with no logical replication and for a role that may not replicate."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -141,9 +142,8 @@ def test_a_locked_table_waits_alone(schema):
         eventually(lambda: schema.table("other")["rows"] == 1)
         migration.execute("commit")
     schema.assert_equal()
-    assert "in the queue, the oldest for" in eventually(
-        lambda: (said := schema.pipeline.must("status")).count("queue") and said
-    )
+    said = eventually(lambda: (said := schema.pipeline.must("status")).count("queue") and said)
+    assert re.search(r"\d keys? in the queue, the oldest for", said)
 
 
 def test_status_shows_the_queue_and_drop_removes_the_triggers(database, new_pipeline):

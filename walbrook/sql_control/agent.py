@@ -4,7 +4,6 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -13,12 +12,12 @@ import psycopg
 from pydantic import ValidationError
 
 from producer.postgres import Connection, connect, first_line, one_row
+from producer.registry import Requests
 from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.logs import pipeline_name
 from schemas.lsn import Lsn
 from schemas.setting_types import bad_setting
 from schemas.status import PipelineStatus, Status
-from schemas.table_settings import Section, parse_section
 from walbrook.sql_control.schema import is_installed
 from walbrook.waiting import all_still_behind
 from walbrook.worker.table_actions import Action, Add, Remove, Resync, Touch
@@ -63,13 +62,13 @@ on conflict (pipeline) do update set status = excluded.status, reported_at = now
 """
 
 
-def waiting_settings(pipeline: str, connection: Connection) -> dict[int, tuple[Sequence[str], Section]]:
-    found: dict[int, tuple[Sequence[str], Section]] = {}
+def waiting_settings(pipeline: str, connection: Connection) -> Requests:
+    found: Requests = {}
     with suppress(UsageError):  # the agent reports those
         for number, body in connection.execute(_WAITING_SETTINGS, [pipeline]) if is_installed(connection) else ():
             with suppress(UsageError, ValidationError):
                 request = Add.model_validate(body)
-                found[number] = request.tables, parse_section(request.settings).given
+                found[number] = request.tables, request.section
     return found
 
 

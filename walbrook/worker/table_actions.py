@@ -9,7 +9,7 @@ from producer.touches import Choice
 from schemas.errors import UsageError
 from schemas.setting_types import Patterns
 from schemas.status import TouchStatus
-from schemas.table_settings import TABLE_SETTINGS, parse_section
+from schemas.table_settings import TABLE_SETTINGS, Section, parse_section
 from schemas.wording import did_you_mean
 from walbrook.client import COMMAND_SECONDS
 
@@ -24,15 +24,20 @@ class Action(BaseModel):
         raise NotImplementedError
 
 
-class Add(Action):
+class _WithSettings(Action):
     settings: dict[str, Any] = {}
 
+    @property
+    def section(self) -> Section:
+        return parse_section(self.settings).given
+
+
+class Add(_WithSettings):
     def carry_out(self, producer: Producer) -> None:
-        producer.add(self.tables, COMMAND_SECONDS, parse_section(self.settings).given)
+        producer.add(self.tables, COMMAND_SECONDS, self.section)
 
 
-class Set(Action):
-    settings: dict[str, Any] = {}
+class Set(_WithSettings):
     unset: list[str] = []
 
     def carry_out(self, producer: Producer) -> None:
@@ -40,7 +45,7 @@ class Set(Action):
             raise UsageError(f"There is no table setting {name}: {did_you_mean(name, TABLE_SETTINGS, 'remove it.')}")
         if not self.settings and not self.unset:
             raise UsageError("Nothing would change: give a setting, or one to unset.")
-        producer.configure(self.tables, COMMAND_SECONDS, parse_section(self.settings).given, self.unset)
+        producer.configure(self.tables, COMMAND_SECONDS, self.section, self.unset)
 
 
 class Remove(Action):
