@@ -43,6 +43,7 @@ class System(ABC):
         self.home.mkdir()
         self.lake = self.home / "lake"
         self.admin = AdminClient(client_config(Cluster(services.kafka)))
+        self.has_large_rows = False  # for a system that must be tuned to that
         self._stages: dict[str, Child] = {}
 
     @abstractmethod

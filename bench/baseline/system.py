@@ -29,6 +29,14 @@ _WORKER = {
     "producer.enable.idempotence": "true",
     "producer.max.in.flight.requests.per.connection": 5,
 }
+# What Walbrook chooses by itself.
+_FOR_LARGE_ROWS = {
+    "producer.override.compression.type": "zstd",
+    "producer.override.compression.zstd.level": 1,
+    "producer.override.batch.size": 4_000_000,
+    "producer.override.max.request.size": 4_000_000,
+    "topic.creation.default.max.message.bytes": 4 << 20,
+}
 _CONNECTOR = {
     "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
     "plugin.name": "pgoutput",
@@ -77,6 +85,7 @@ class Baseline(System):
         connector = _CONNECTOR | dict.fromkeys(("name", "topic.prefix", "slot.name", "publication.name"), self.name)
         connector |= {f"database.{key}": login[key] for key in ("port", "user", "password", "dbname")}
         connector |= {"database.hostname": login["host"], "snapshot.mode": self._snapshot_mode}
+        connector |= _FOR_LARGE_ROWS if self.has_large_rows else {}
         files = {"worker.properties": worker, "connector.properties": connector}
         for name, properties in files.items():
             (self.home / name).write_text("".join(f"{key}={value}\n" for key, value in properties.items()))

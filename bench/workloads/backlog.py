@@ -8,7 +8,7 @@ from bench.arena import Arena
 from bench.figures import Metric, Samples
 from bench.lake import fingerprints
 from bench.system import System
-from bench.tables import ORDERS, Orders
+from bench.tables import LARGE_ORDERS, ORDERS, TOASTED_ORDERS, Orders
 from bench.walbrook_system import Walbrook
 from producer.postgres import one_row
 
@@ -19,6 +19,7 @@ def _primed(arena: Arena, table: Orders) -> list[System]:
     table.create(arena.source, 1)
     systems = arena.systems()
     for system in systems:
+        system.has_large_rows = table in (LARGE_ORDERS, TOASTED_ORDERS)
         system.prime()
     return systems
 
