@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import pyspark
 
 from schemas.arrow_rows import Rows, arrow_type
 from schemas.columns import Column
@@ -40,7 +39,7 @@ _LONGEST_FOLDER = 200
 _ROW_GROUP_BYTES = 48 << 20
 _WRITING = {"compression": "snappy", "write_page_checksum": True, "store_decimal_as_integer": True}
 # Without it, older Sparks refuse dates before 1582 as being of an unknown calendar.
-_WRITTEN_BY = {"org.apache.spark.version": pyspark.__version__}
+_WRITTEN_BY = {"org.apache.spark.version": "4.3.0"}
 _READING = {
     "page_checksum_verification": True,
     "binary_type": pa.large_binary(),

@@ -56,7 +56,7 @@ def compare_apart(settings: Settings, pinned: Pinned, most_named: int) -> Genera
                 while not select.select([child.stdout], [], [], 1)[0]:
                     yield None
                 if not (line := child.stdout.readline()):
-                    raise WalbrookError(f"The comparison ended with status {child.wait()}: see the output of `run`.")
+                    raise WalbrookError(f"The comparison ended with status {child.wait()}: see the worker's log.")
                 yield Outcome.model_validate_json(line)
         finally:
             child.kill()
@@ -133,7 +133,7 @@ def _judge(settings: Settings, readers: SnapshotReaders, subject: Subject, most_
 
 
 def _leave_with_parent() -> None:
-    sys.stdin.buffer.read()
+    os.read(sys.stdin.fileno(), 1)  # a buffered read would hold a lock that Python needs to exit
     os._exit(1)
 
 
