@@ -14,6 +14,7 @@ from schemas.lsn import Lsn, parse_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 
+BUSY_REMEDY = "stop its reader, which may be a second worker; or give a new pipeline another --name."
 _RELEASE_SECONDS = 3
 _FAILOVER_VERSION = 170000
 
@@ -56,7 +57,7 @@ def idle_slot(connection: Connection, name: str) -> Slot | None:
     while (slot := find_slot(connection, name)) and slot.reader_pid:
         if time.monotonic() > deadline:
             cause = f"The slot {name} is in use by PostgreSQL process {slot.reader_pid}"
-            raise Problem(Code.SLOT_BUSY, cause, "stop its reader, or give this pipeline another --name.").error()
+            raise Problem(Code.SLOT_BUSY, cause, BUSY_REMEDY).error()
         time.sleep(0.1)
     return slot
 

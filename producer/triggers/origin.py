@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from producer.history import sign_of_shorter_wal
 from producer.postgres import Connection, barrier, one_row
+from producer.slots import BUSY_REMEDY
 from producer.triggers import objects
 from producer.triggers.catalog import catalog_for
 from producer.triggers.queue import flushed_position
@@ -24,8 +25,7 @@ def claim_queue(connection: Connection, schema: str) -> None:
     deadline = time.monotonic() + _RELEASE_SECONDS
     while not one_row(connection, "select pg_try_advisory_lock(hashtextextended(%s, 0))", [schema])[0]:
         if time.monotonic() > deadline:
-            remedy = "stop its reader, or give this pipeline another --name."
-            raise Problem(Code.SLOT_BUSY, f"The queue {schema} is in use", remedy).error()
+            raise Problem(Code.SLOT_BUSY, f"The queue {schema} is in use", BUSY_REMEDY).error()
         time.sleep(0.1)
 
 

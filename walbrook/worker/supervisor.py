@@ -224,10 +224,11 @@ class Supervisor:
             ["walbrook", "drop", "--source", public_dsn(settings.dsn), "--name", settings.name, *place]
         )
         log.warning(
-            "Stopped. %s in PostgreSQL, so that the next run loses nothing. If there will be none, free it with: %s",
+            "Stopped. %s in PostgreSQL, so that the next run loses nothing. If there will be none, %s with: %s",
             "Triggers still fill the queue"
             if settings.by_triggers
             else f"The slot {settings.slot_name} still holds WAL",
+            "give the same kafka_options, and free it" if settings.kafka_options else "free it",
             command
             if settings.name == self.settings.name
             else f"walbrook drop --pipeline {settings.name}, while it runs",
