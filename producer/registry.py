@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +28,11 @@ from schemas.lsn import Lsn
 from schemas.names import display_name
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
-from schemas.table_settings import Section
+from schemas.table_settings import Section, parse_section
 from schemas.wording import did_you_mean
 
-# The table settings that wait in the source to be carried out, each with its patterns, by the request's id.
-type Requests = dict[int, tuple[Sequence[str], Section]]
+# The table settings that wait in the source to be carried out, each with its pattern, by the request's id.
+type Requests = dict[int, tuple[str, Any]]
 type FindRequests = Callable[[Connection], Requests]
 
 # A change to a role moves no catalog row that the stamp covers.
@@ -54,7 +54,7 @@ class Registry(Roster):
         self.connection = connection
         self._stop = stop
         self._find_requests = find_requests
-        self._seen_requests: set[int] = set()
+        self._taken_requests: set[int] = set()
         self._catalog = catalog_for(settings, connection)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
@@ -119,8 +119,8 @@ class Registry(Roster):
             configured, changed = self.selection.configured_sections, self.selection.changed_sections
             if name in configured.get(pattern, ()) and name not in changed.get(pattern, ()):
                 raise UsageError(f"The {name} of {pattern} is from walbrook.toml or a config: remove it there.")
-        selection = self.selection.with_settings(patterns, section, unset)
         listing = self._catalog.listing()
+        selection = self.selection.with_settings(patterns, section, unset).releasing(patterns, listing)
         is_clean_up = not section and all(pattern in self.selection.changed_sections for pattern in patterns)
         checked = [each for each in patterns if not is_clean_up or matching([each], listing.roots.values())]
         self._take_if_sound(selection, checked)
@@ -134,7 +134,7 @@ class Registry(Roster):
             if follow and named and named == matching(self.selection.excluded, named):
                 raise UsageError(f"The pipeline's settings exclude {pattern}: change those first.")
         selection = self.selection.with_rules(patterns, follow).with_settings(patterns, section, ())
-        self._take_if_sound(selection, patterns if section else ())
+        self._take_if_sound(selection.releasing(patterns if follow else (), listing), patterns if section else ())
 
     def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
         before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}
@@ -202,14 +202,30 @@ class Registry(Roster):
                 raise StoppingError
 
     def _take_requests(self) -> bool:
-        """A migration may add a private column together with its rule, which must hold before a value is sent."""
-        requests, seen = self._find_requests(self.connection), self._seen_requests
-        self._seen_requests = set(requests)
-        for patterns, section in (request for key, request in requests.items() if key not in seen):
-            with suppress(UsageError):  # it is refused again in its turn
-                self.configure(patterns, section, ())
-            self.look_again()
-        return not seen.issuperset(requests)
+        """A migration may add a private column together with its rule, which must hold before a value is sent.
+
+        Whether the catalog must be read again.
+        """
+        requests, taken = self._find_requests(self.connection), self._taken_requests
+        self._taken_requests = taken.intersection(requests)
+        for key, (pattern, settings) in requests.items():
+            try:
+                if key not in taken:
+                    self.configure([pattern], parse_section(settings).given, ())
+                    self._taken_requests.add(key)
+            except UsageError as error:
+                self._withhold_news(pattern, str(error))
+        return not taken.issuperset(self._taken_requests)
+
+    def _withhold_news(self, pattern: str, fault: str) -> None:
+        def named(listing: Listing) -> set[int]:
+            return {name.oid for name in matching([pattern], listing.roots.values())}
+
+        for oid, source in self._catalog.read(named, remember=False).tables.items():
+            table = self.followers[oid].table if oid in self.followers else None
+            known = {*table.policy.hidden, *(column.id for column in table.shape.columns)} if table else set()
+            if not known.issuperset(column.number for column in source.root.columns):
+                self.selection = replace(self.selection, withheld=self.selection.withheld | {oid: (pattern, fault)})
 
     def _wanted(self, listing: Listing) -> Collection[int]:
         self.selection = self.selection.with_publication(listing)
@@ -227,6 +243,10 @@ class Registry(Roster):
             raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
         rulings = self.judge.rule_on(reading, self.selection, self._places)
         self._keep_bindings(listing, rulings.values())
+        for key, ruling in rulings.items():
+            if held := self.selection.withheld.get(ruling.source.root.name.oid):
+                cause = f"New columns of {ruling} may be private, and their settings were refused ({held[1]})"
+                rulings[key] = ruling.refused(f"{cause}: add the table again, with the right settings or none.")
         for key in self.followers.keys() - rulings.keys():
             is_there = self.followers[key].table.oid in listing.roots
             self._leave(key, "it was removed" if is_there else "it was dropped, or became a partition")
@@ -266,7 +286,8 @@ class Registry(Roster):
     def _keep_bindings(self, listing: Listing, rulings: Collection[Ruling]) -> None:
         bindings = self.selection.bindings | {each.source.root.name.oid: each.rules.bindings for each in rulings}
         bindings = {oid: each for oid, each in bindings.items() if oid in listing.root_of and each != Bindings()}
-        self.selection = replace(self.selection, bindings=bindings)
+        withheld = {oid: held for oid, held in self.selection.withheld.items() if oid in listing.root_of}
+        self.selection = replace(self.selection, bindings=bindings, withheld=withheld)
 
 
 def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bool:
@@ -279,6 +300,8 @@ def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bo
 
 
 def _require_alike(ours: Ruling, theirs: Ruling | None, heir: str) -> None:
+    if ours.fault:
+        raise UsageError(ours.fault)
     if theirs and (shown := ours.policy.hidden.keys() - theirs.policy.hidden.keys()):
         column = ours.policy.hidden[min(shown)]
         raise UsageError(f"{heir} would send the private column {column} of {ours}: exclude it there first.")

@@ -32,6 +32,8 @@ class Selection:
     excluded: tuple[str, ...] = ()  # these win over every rule
     column_rules: tuple[str, ...] = ()  # the regexes at the last start
     paused: frozenset[int] = frozenset()  # by id
+    # By OID, the pattern and the fault of settings that were refused, and that came with the table or new columns.
+    withheld: dict[int, tuple[str, str]] = field(default_factory=dict)
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
@@ -65,6 +67,13 @@ class Selection:
             kept = {name: value for name, value in changed.pop(pattern, {}).items() if name not in gone}
             changed[pattern] = merged([kept, section])
         return replace(self, changed_sections={pattern: each for pattern, each in changed.items() if each})
+
+    def releasing(self, patterns: Collection[str], listing: Listing) -> Selection:
+        """Another wildcard releases no table, since it may not have been meant for that one."""
+        exact = (pattern for pattern in patterns if _parse(pattern).is_exact)
+        named = {name.oid for name in matching(exact, listing.roots.values())}
+        kept = {oid: held for oid, held in self.withheld.items() if oid not in named and held[0] not in patterns}
+        return replace(self, withheld=kept)
 
     def with_sections(self, sections: Mapping[str, Section]) -> Selection:
         """A setting that was edited since the last start wins over `tables set` for the same pattern."""

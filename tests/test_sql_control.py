@@ -72,7 +72,7 @@ def test_a_job_adds_a_table_and_waits_for_its_own_commit(schema, job):
 
 def test_errors_show_in_the_views_and_end_a_wait(schema, job):
     schema.play("create table t (n int)")
-    (bad,) = job.execute("""select walbrook.add_table(%s, '{"mode": "mirrored"}')""", [f"{schema.name}.t"]).fetchone()
+    (bad,) = job.execute("""select walbrook.add_table('idle.t', '{"mode": "mirrored"}')""").fetchone()
     job.execute("select walbrook.add_table(%s)", [f"{schema.name}.*"])
     with pytest.raises(psycopg.Error, match="has no usable key"):
         job.execute("select walbrook.wait_for_lake()")
@@ -92,6 +92,29 @@ def test_a_refused_request_fails_the_waits_of_its_session_until_it_is_made_good(
         job.execute(remedy)
         job.execute("select walbrook.wait_for_lake()")
     assert schema.table()["rows"] == 2
+
+
+@pytest.mark.parametrize("mistake", [{"exclude": ["ibna"]}, {"exclude": ["iban"], "mode": "histroy"}, ["iban"]])
+def test_a_refused_rule_stops_the_tables_whose_new_columns_came_with_it(schema, mistake):
+    schema.begin(f"{TABLE}; create table old (id int primary key)")
+    ask, pipeline = "select walbrook.add_table(%s, %s)", schema.pipeline
+    with schema.database.connect() as migration:
+        with migration.transaction():
+            migration.execute(
+                f"""set search_path = {schema.name}; alter table t add iban text; update t set iban = 'sesame';
+                    create table u (id int primary key, iban text); insert into u values (1, 'sesame')"""
+            )
+            for name in ("t", "u", "old"):
+                migration.execute(ask, [f"{schema.name}.{name}", Jsonb(mistake)])
+        assert "may be private" in pipeline.settle().stderr
+        schema.configure("*", metadata=False)
+        assert [schema.table(name)["state"] for name in ("t", "u", "old")] == ["ERRORED", "ERRORED", "STREAMING"]
+        for name in ("t", "u"):
+            migration.execute(ask, [f"{schema.name}.{name}", Jsonb({"exclude": ["iban"]})])
+    schema.assert_verified("update t set v = 'shown'")
+    assert schema.lake("select * from t", "u") == [(1, None)]
+    stored = all_bytes(pipeline.status()["kafka"], f"{pipeline.name}.{schema.name}")
+    assert b"shown" in stored and b"sesame" not in stored
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from producer.registry import Requests
 from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.logs import pipeline_name
 from schemas.lsn import Lsn
+from schemas.names import TablePattern
 from schemas.setting_types import bad_setting
 from schemas.status import PipelineStatus, Status
 from walbrook.sql_control.schema import is_installed
@@ -47,7 +48,7 @@ update walbrook._requests set pipeline = %(name)s where coalesce(pipeline = %(na
 returning id, action, body
 """
 _WAITING_SETTINGS = """
-select id, body from walbrook._requests
+select id, body -> 'tables' ->> 0, body -> 'settings' from walbrook._requests
 where done_at is null and coalesce(pipeline = %s, true) and body -> 'settings' <> '{}' order by id
 """
 _CLOSE = """
@@ -65,10 +66,10 @@ on conflict (pipeline) do update set status = excluded.status, reported_at = now
 def waiting_settings(pipeline: str, connection: Connection) -> Requests:
     found: Requests = {}
     with suppress(UsageError):  # the agent reports those
-        for number, body in connection.execute(_WAITING_SETTINGS, [pipeline]) if is_installed(connection) else ():
-            with suppress(UsageError, ValidationError):
-                request = Add.model_validate(body)
-                found[number] = request.tables, request.section
+        rows = connection.execute(_WAITING_SETTINGS, [pipeline]) if is_installed(connection) else ()
+        for number, pattern, settings in rows:
+            with suppress(ValueError):
+                found[number] = TablePattern.parse(pattern).text, settings
     return found
 
 
@@ -113,7 +114,8 @@ class Agent:
             _ACTIONS[action].model_validate(body).carry_out(producer)
         except (UsageError, ValidationError) as error:
             refusal = str(bad_setting(error.errors()[0]) if isinstance(error, ValidationError) else error)
-            log.warning("A request from SQL is refused. %s", refusal)
+            producer.barrier(_BARRIER_SECONDS)  # so that it sees the request while that is open, and withholds
+            log.warning("A request from SQL to %s %s is refused. %s", action, body["tables"][0], refusal)
             return refusal
         except WalbrookError:
             raise
