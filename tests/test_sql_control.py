@@ -1,6 +1,7 @@
 """The schema `walbrook`."""
 
 import psycopg
+import pyarrow.parquet as pq
 import pytest
 from psycopg.types.json import Jsonb
 
@@ -111,8 +112,10 @@ def test_a_refused_rule_stops_the_tables_whose_new_columns_came_with_it(schema, 
         assert [schema.table(name)["state"] for name in ("t", "u", "old")] == ["ERRORED", "ERRORED", "STREAMING"]
         for name in ("t", "u"):
             migration.execute(ask, [f"{schema.name}.{name}", Jsonb({"exclude": ["iban"]})])
+    schema.assert_verified()
     schema.assert_verified("update t set v = 'shown'")
     assert schema.lake("select * from t", "u") == [(1, None)]
+    assert not any("iban" in pq.read_schema(file).names for file in schema.path("").rglob("part-*.parquet"))
     stored = all_bytes(pipeline.status()["kafka"], f"{pipeline.name}.{schema.name}")
     assert b"shown" in stored and b"sesame" not in stored
 
