@@ -61,6 +61,7 @@ class Teller(threading.Thread):
         super().__init__(daemon=True)
         self._database, self._random = database, random.Random(seed)
         self._closing = threading.Event()
+        self.is_resting = False
         self.transfers = 0
         self.start()
 
@@ -68,6 +69,8 @@ class Teller(threading.Thread):
         while not self._closing.wait(0.05):
             with suppress(psycopg.OperationalError), self._database.connect() as connection:
                 while not self._closing.wait(0.08):
+                    if self.is_resting:
+                        continue
                     connection.execute(f"begin isolation level repeatable read; {self._transfer()}; commit")
                     self.transfers += 1
 

@@ -128,8 +128,13 @@ class World:
         assert list(map(len, running)) == [1, 1, 1], running
 
     def audit(self):
+        """The tellers rest meanwhile, or on a slow machine each audit would leave more versions for the next."""
+        for teller in self.tellers:
+            teller.is_resting = True
         for name in TOTALS:
             self.auditor.check_every_version(name, self.folder(name))
+        for teller in self.tellers:
+            teller.is_resting = False
 
     def check_at_rest(self):
         """Without `verify`, whose word the other checks take."""
