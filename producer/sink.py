@@ -9,6 +9,7 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from producer.postgres import StoppingError
+from producer.topics import LARGEST_BATCH
 from schemas.control import Cut
 from schemas.control_state import dump_record, record_checksum
 from schemas.events import MAX_MESSAGE_BYTES, PIECE_HEADER, PIECE_SCHEMA, write_avro
@@ -16,10 +17,10 @@ from schemas.kafka import REQUEST_SECONDS, Cluster, client_config
 from schemas.names import control_topic
 
 ANY_PARTITION = -1
-_LARGE_BATCH_BYTES = 4_000_000
+_LARGE_BATCH_BYTES = LARGEST_BATCH - 200_000  # data that does not compress grows a little
 
 _SMALL_EVENTS = {"compression.type": "lz4"}
-# A broker that syncs each batch takes few a second, and on text with few repeats zstd is faster than librdkafka's lz4.
+# The broker syncs each batch in turn, and on text with few repeats zstd is faster than librdkafka's lz4.
 _LARGE_EVENTS = {
     "compression.type": "zstd",
     "compression.level": 1,

@@ -25,12 +25,12 @@ COMPACTED_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(4 << 20), 
 _DATA_CONFIG = {"cleanup.policy": "delete", "segment.bytes": str(128 << 20)}
 COPY_CONFIG = _DATA_CONFIG | {"retention.bytes": "-1"}
 _MOST_REPLICAS = 3
-_LARGEST_BATCH = 4 << 20  # of the sink for large events, with room for data that does not compress
+LARGEST_BATCH = 4 << 20
 
 
 def table_config(settings: Settings) -> dict[str, str]:
     segment = min(int(_DATA_CONFIG["segment.bytes"]), max(settings.max_topic_size // 4, 1 << 20))
-    sizes = {"retention.bytes": settings.max_topic_size, "segment.bytes": segment, "max.message.bytes": _LARGEST_BATCH}
+    sizes = {"retention.bytes": settings.max_topic_size, "segment.bytes": segment, "max.message.bytes": LARGEST_BATCH}
     return _DATA_CONFIG | {name: str(int(size)) for name, size in sizes.items()}
 
 
@@ -131,7 +131,7 @@ class Topics:
         if topic not in self._largest_batches:
             config = self.configs([topic])[topic]
             self._largest_batches[topic] = min(int(config[name]) for name in ("max.message.bytes", "segment.bytes"))
-        return self._largest_batches[topic] >= _LARGEST_BATCH
+        return self._largest_batches[topic] >= LARGEST_BATCH
 
     def partitions(self, topic: str) -> int:
         return self._partitions[topic]
