@@ -110,7 +110,7 @@ class Follower:
         if not sound and (drifts or not source.partitioned):
             reason = next(iter(drifts.values()), None) or "it was out of the publication for a while"
             if has_gap and self._settings.by_triggers:
-                reason = "its key or its triggers changed"
+                reason = "its key or its triggers changed" if drifts else "it had no triggers for a while"
         if reason := new_settings or reason:
             after = self.table.shape
             keeps_key = before.key == after.key and all(

@@ -120,7 +120,7 @@ class Registry(Roster):
             if name in configured.get(pattern, ()) and name not in changed.get(pattern, ()):
                 raise UsageError(f"The {name} of {pattern} is from walbrook.toml or a config: remove it there.")
         listing = self._catalog.listing()
-        selection = self.selection.with_settings(patterns, section, unset).releasing(patterns, listing)
+        selection = self.selection.with_settings(patterns, section, unset)
         is_clean_up = not section and all(pattern in self.selection.changed_sections for pattern in patterns)
         checked = [each for each in patterns if not is_clean_up or matching([each], listing.roots.values())]
         self._take_if_sound(selection, checked)
@@ -134,7 +134,13 @@ class Registry(Roster):
             if follow and named and named == matching(self.selection.excluded, named):
                 raise UsageError(f"The pipeline's settings exclude {pattern}: change those first.")
         selection = self.selection.with_rules(patterns, follow).with_settings(patterns, section, ())
-        self._take_if_sound(selection.releasing(patterns if follow else (), listing), patterns if section else ())
+        self._take_if_sound(selection, patterns if section else ())
+
+    def release(self, patterns: Sequence[str]) -> None:
+        """Lets the tables go on that refused settings have stopped."""
+        if self.selection.withheld:
+            self.selection = self.selection.releasing(patterns, self._catalog.listing())
+            self._catalog.forget()
 
     def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
         before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}

@@ -40,6 +40,7 @@ class Selection:
     changed_sections: dict[str, Section] = field(default_factory=dict)  # by `tables set`
     bindings: dict[int, Bindings] = field(default_factory=dict)  # by OID. They outlast a table's time in the pipeline
     bounded_topics: frozenset[str] = frozenset()  # whose retention was set for `erase_within`
+    owner: str | None = None  # the `Pipeline.owner` in whose database these OIDs hold
 
     @classmethod
     def stored_in(cls, state: ControlState) -> Selection:
@@ -49,6 +50,15 @@ class Selection:
         paths = tuple(dict.fromkeys((table.path, *self.left_paths)))[:_REMEMBERED]
         topics = tuple(dict.fromkeys((table.topic, *self.left_topics)))[:_REMEMBERED]
         return replace(self, left_paths=paths, left_topics=topics)
+
+    def after_drop(self) -> Selection:
+        """What a later pipeline of the same name takes over, lest it send what was kept out."""
+        none = frozenset[int]()
+        return replace(self, seen_rows=none, published=none, paused=none, heirs={}, bounded_topics=frozenset())
+
+    def without_oids(self) -> Selection:
+        """For another database, where rules can go only by their names."""
+        return replace(self.after_drop(), bindings={}, withheld={})
 
     @property
     def sections(self) -> list[tuple[str, Section]]:

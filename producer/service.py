@@ -147,14 +147,22 @@ class Producer:
 
         return int(self._command(action, seconds))
 
-    def add(self, patterns: Sequence[str], seconds: float, section: Section | None = None) -> None:
-        self._command(lambda registry: registry.choose(patterns, section or {}, follow=True), seconds)
+    def add(self, patterns: Sequence[str], seconds: float, section: Section, *, releases: bool) -> None:
+        def action(registry: Registry) -> None:
+            registry.choose(patterns, section, follow=True)
+            registry.release(patterns if releases else ())
+
+        self._command(action, seconds)
 
     def remove(self, patterns: Sequence[str], seconds: float) -> None:
         self._command(lambda registry: registry.choose(patterns, {}, follow=False), seconds)
 
     def configure(self, patterns: Sequence[str], seconds: float, section: Section, unset: Collection[str]) -> None:
-        self._command(lambda registry: registry.configure(patterns, section, unset), seconds)
+        def action(registry: Registry) -> None:
+            registry.configure(patterns, section, unset)
+            registry.release(patterns)
+
+        self._command(action, seconds)
 
     def touch(self, patterns: Sequence[str], seconds: float, choice: Choice) -> dict[int, Touch]:
         """By the table's id. It returns once the rows are chosen; the stream then sends them."""

@@ -115,9 +115,9 @@ def prepare(settings: Settings, kafka: Cluster, topics: Topics, origin: Origin) 
             state = _without_tables(state)
         pipeline = replace(state.pipeline or new, server=origin.server())
         if state.pipeline is None:  # so that the slot is known to be ours, whatever fails from here on
-            if has_run and "selection" not in state.private:
-                state.private["selection"] = dump_record(read_spare(settings))
-            store_without_cut(writer, state, Selection.stored_in(state), pipeline)
+            selection = _first_selection(settings, state, pipeline, has_run=has_run)
+            state.private["selection"] = dump_record(selection)
+            store_without_cut(writer, state, selection, pipeline)
         confirmed, gap = origin.make(pipeline, state.cut, undo)
         undo.pop_all()
 
@@ -127,6 +127,15 @@ def prepare(settings: Settings, kafka: Cluster, topics: Topics, origin: Origin) 
     pipeline = replace(pipeline, epochs=(*pipeline.epochs[-_REMEMBERED_EPOCHS:], epoch))
     cut = Cut(epoch.number - 1, resume, (None if gap else last.last_commit) or (resume, 0, 0))
     return Start(pipeline, state, cut, confirmed, writer, gap)
+
+
+def _first_selection(settings: Settings, state: ControlState, pipeline: Pipeline, *, has_run: bool) -> Selection:
+    if "selection" in state.private:
+        earlier = Selection.stored_in(state)
+    else:
+        earlier = read_spare(settings) if has_run else read_spare(settings).after_drop()
+    is_elsewhere = not has_run and earlier.owner != pipeline.owner
+    return replace(earlier.without_oids() if is_elsewhere else earlier, owner=pipeline.owner)
 
 
 def _is_restored(settings: Settings, origin: Origin, state: ControlState) -> bool:

@@ -1,6 +1,7 @@
 """A second copy, in the state folder, of the choice of tables, their settings, and what rules are bound to.
 
-Without it, a pipeline whose control topic is lost would start over and send the tables and columns that were kept out.
+Without it, a pipeline that starts over, after a drop or the loss of its control topic, would send the tables and
+columns that were kept out.
 """
 
 from dataclasses import replace
@@ -11,7 +12,7 @@ from schemas.control_state import dump_record, load_record
 from schemas.settings import Settings
 
 
-def _path(settings: Settings) -> Path:
+def spare_path(settings: Settings) -> Path:
     return settings.state_folder / f"{settings.name}.tables.json"
 
 
@@ -20,14 +21,10 @@ def spare_of(selection: Selection) -> Selection:
 
 
 def keep_spare(settings: Settings, spare: Selection) -> None:
-    draft = _path(settings).with_suffix(".draft")
+    draft = spare_path(settings).with_suffix(".draft")
     draft.write_bytes(dump_record(spare))
-    draft.replace(_path(settings))
+    draft.replace(spare_path(settings))
 
 
 def read_spare(settings: Settings) -> Selection:
-    return load_record(Selection, _path(settings).read_bytes()) if _path(settings).exists() else Selection()
-
-
-def forget_spare(settings: Settings) -> None:
-    _path(settings).unlink(missing_ok=True)
+    return load_record(Selection, spare_path(settings).read_bytes()) if spare_path(settings).exists() else Selection()

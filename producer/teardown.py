@@ -11,7 +11,6 @@ from producer.selection import Selection
 from producer.setup import identify_source, store_without_cut, stored_state
 from producer.sink import ControlWriter
 from producer.slots import find_slot, idle_slot
-from producer.spare_settings import forget_spare
 from producer.topics import Topics
 from producer.triggers.objects import drop_all, has_schema
 from producer.triggers.origin import claim_queue
@@ -44,12 +43,7 @@ def plan_removals(settings: Settings, kafka: Cluster | None, *, if_claimed: bool
     else:
         removals = _slot_removals(settings) + _publishing_removals(settings, state) + _queue_removals(settings)
     if kafka and (own := sorted(own_topics(settings.name, state) & list_topics(kafka))):
-
-        def remove_state() -> None:
-            Topics(kafka).delete(own)
-            forget_spare(settings)
-
-        removals.append(Removal(f"the Kafka topics {', '.join(own)}", remove_state))
+        removals.append(Removal(f"the Kafka topics {', '.join(own)}", lambda: Topics(kafka).delete(own)))
     return removals
 
 
@@ -60,7 +54,7 @@ def _has_claims(state: ControlState) -> bool:
 def reset(name: str, log_in: Callable[[], Settings], kafka: Cluster, *, for_good: bool) -> None:
     """Frees the slot and forgets the position, so that a later start copies every table. The topics stay.
 
-    `for_good` also undoes the publishing, and forgets the choice of tables. One that never ran needs no login.
+    `for_good` also undoes the publishing. One that never ran needs no login.
     """
     state = stored_state(kafka, name)
     if not _has_claims(state):
@@ -73,7 +67,7 @@ def reset(name: str, log_in: Callable[[], Settings], kafka: Cluster, *, for_good
     heirs = {key: table.heir_of for key, table in state.tables.items() if table.heir_of}
     selection = replace(selection, heirs=selection.heirs | heirs)
     if for_good:
-        selection = Selection(left_topics=selection.left_topics, owed_copies=selection.owed_copies)
+        selection = selection.after_drop()
     writer = ControlWriter(kafka, settings.name)
     writer.assume(state.checksums)
     store_without_cut(writer, state, selection, None)

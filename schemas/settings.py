@@ -266,6 +266,8 @@ def _config_here() -> Path | None:
     found = sorted(Path().glob(DEFAULT_CONFIG, case_sensitive=False))
     if len(found) > 1:
         raise UsageError(f"This folder has both {found[0]} and {found[1]}: remove one, or give --config.")
+    if not found and (misnamed := next(Path().glob(f"{DEFAULT_CONFIG}.txt", case_sensitive=False), None)):
+        raise UsageError(f"This folder has {misnamed}: rename it to {DEFAULT_CONFIG}, or move it away.")
     return found[0] if found else None
 
 
@@ -277,4 +279,5 @@ def _read_config(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        remedy = " Put text with backslashes in single quotes." * ("\\" in error.msg)
+        raise UsageError(f"{path} is not valid TOML: {error}.{remedy}") from None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
+from pyspark import SparkContext
 
 from schemas.connectors import Connector, stored_connectors
 from schemas.decoding import compile_decoder
@@ -75,7 +76,9 @@ def _connectors_at_each_tick(kafka: Cluster, worker: str) -> Iterator[dict[str, 
 
 
 def _exit_at_once(*_: object) -> None:
-    """Every commit is atomic, so there is nothing to finish first. Spark's JVM follows its Python process."""
+    """Every commit is atomic, so there is nothing to finish first."""
+    if jvm := getattr(SparkContext._gateway, "proc", None):  # left to notice by itself, it would log a failed batch
+        jvm.kill()
     os._exit(0)
 
 

@@ -140,6 +140,7 @@ def test_another_pipeline_on_the_same_slot_leaves_the_first_alone(shared):
         (lambda text: text.replace("[table", "[Table").encode(), "did you mean table"),
         (lambda text: text.replace('"shop.t"', "shop.t").encode(), r'as in \[table."shop.t"\]'),
         (lambda text: text.replace('"a"', "\u201ca\u201d").encode(), "not valid TOML.*line 6"),
+        (lambda text: (r'lake = ".\data"' + "\n" + text).encode(), "line 1.*single quotes"),
     ],
 )
 def test_the_file_as_people_save_it_means_the_same_or_names_the_cause(tmp_path, monkeypatch, name, saved, cause):
@@ -158,6 +159,13 @@ def test_two_files_that_differ_in_letter_case_are_refused(tmp_path, monkeypatch)
         (tmp_path / name).touch()
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=r"both Walbrook\.toml and walbrook\.toml"):
+        load_settings({})
+
+
+def test_a_file_that_the_editor_named_txt_is_not_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "walbrook.toml.txt").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"walbrook\.toml\.txt: rename it"):
         load_settings({})
 
 

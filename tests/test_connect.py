@@ -367,6 +367,17 @@ def test_the_api_needs_its_login_and_answers_no_other_site(running):
     assert "Content-Type" in http.post("/connectors", data={"name": "x"}).json()["message"]
 
 
+def test_a_connector_that_is_made_again_keeps_out_what_it_did(worker, database):
+    name = worker.create(database)
+    worker.equal_tables(name, database)
+    worker.must("tables", "set", "orders", "--exclude", "note")
+    worker.must("tables", "remove", "people")
+    worker.connect.delete_connector(name)
+    client = worker.client_of(worker.create(database))
+    wait_for_lake(client, 600)
+    assert {table.table: table.settings for table in client.pipeline().tables} == {"orders": {"exclude": ["note"]}}
+
+
 def test_no_slot_is_forgotten_by_a_start_without_its_source_or_by_an_offline_drop(database, new_pipeline):
     database.run(TABLES)
     pipeline, name = new_pipeline("public.orders", "--secret-variables", "SHOP", kafka=None), f"{database.name}-b"

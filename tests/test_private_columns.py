@@ -1,7 +1,8 @@
 """Private values reach neither Kafka nor the lake."""
 
 import hmac
-from contextlib import suppress
+import re
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from producer.topics import Topics
 from schemas.errors import UsageError
 from schemas.kafka import Cluster, list_topics
 from schemas.names import control_topic
+from tests.support.database import Database
 from tests.support.lake import query_lake
 from tests.support.pipeline import eventually, walbrook
 from tests.support.topics import all_bytes
@@ -205,3 +207,47 @@ def test_rules_and_pauses_outlast_the_control_topic(services, database, new_pipe
     assert pipeline.start("produce").tables()["public", "t"]["state"] == "PAUSED"
     (table,) = stored_state(kafka, pipeline.name).tables.values()
     assert [column.name for column in table.shape.columns] == ["id"]
+
+
+def test_what_was_kept_out_stays_out_after_a_drop(services, database, new_pipeline):
+    database.run("create table t (id int primary key, secret text); create table cards (id int primary key)")
+    first, kafka = new_pipeline("public.*").start("produce"), Cluster(services.kafka)
+    first.must("tables", "set", "t", "--exclude", "secret")
+    first.must("tables", "remove", "cards")
+    first.must("tables", "pause", "t")
+    database.run("alter table t rename secret to renamed")
+    (choices,) = re.findall(r"unless you delete (.+)", first.must("drop", "--yes"))
+    assert first.process.wait(60) == 0
+
+    def followed_by_a_new_pipeline():
+        eventually(lambda: control_topic(first.name) not in list_topics(kafka))
+        later = new_pipeline("public.*", "--capture", "trigger").start("produce")
+        eventually(lambda: all(table["copies"] for table in later.tables().values()))
+        tables = stored_state(kafka, later.name).tables.values()
+        assert not any(table.is_paused for table in tables)
+        later.must("drop", "--yes")
+        assert later.process.wait(60) == 0
+        return {table.name: [column.name for column in table.shape.columns] for table in tables}
+
+    assert followed_by_a_new_pipeline() == {"t": ["id"]}
+    Path(choices).unlink()
+    assert followed_by_a_new_pipeline() == {"t": ["id", "renamed"], "cards": ["id"]}
+
+
+def test_in_another_database_the_rules_of_a_dropped_pipeline_go_by_name(services, database, new_pipeline):
+    database.run("create table t (id int primary key, secret text, shown text)")
+    first, kafka = new_pipeline("t").start("produce"), Cluster(services.kafka)
+    first.must("tables", "set", "t", "--exclude", "secret")
+    first.must("drop", "--yes")
+    assert first.process.wait(60) == 0
+    eventually(lambda: control_topic(first.name) not in list_topics(kafka))
+    with closing(Database(services.admin_dsn)) as other:
+        other.run("create table t (id int primary key, shown text, secret text)")
+        # As on two new servers, the tables have one OID.
+        spare, oid = first.home / f"state/{first.name}.tables.json", "select 't'::regclass::oid"
+        spare.write_text(spare.read_text().replace(f'"{database.value(oid)}"', f'"{other.value(oid)}"'))
+        later = new_pipeline("t", "--name", first.name, source=other).start("produce")
+        eventually(lambda: later.tables()["public", "t"]["copies"])
+        (table,) = stored_state(kafka, first.name).tables.values()
+        later.must("drop", "--yes")
+    assert [column.name for column in table.shape.columns] == ["id", "shown"]

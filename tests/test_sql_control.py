@@ -1,5 +1,7 @@
 """The schema `walbrook`."""
 
+from itertools import product
+
 import psycopg
 import pyarrow.parquet as pq
 import pytest
@@ -25,6 +27,7 @@ def installed(shared):
     for _ in range(2):
         sql_command(database, "install", "--grant", f"{database.name}_job")
     yield
+    shared.client.barrier(60)
     assert ["removed" in sql_command(database, "uninstall") for _ in range(2)] == [True, False]
     assert database.value("select to_regnamespace('walbrook')") is None
 
@@ -118,6 +121,44 @@ def test_a_refused_rule_stops_the_tables_whose_new_columns_came_with_it(schema, 
     assert not any("iban" in pq.read_schema(file).names for file in schema.path("").rglob("part-*.parquet"))
     stored = all_bytes(pipeline.status()["kafka"], f"{pipeline.name}.{schema.name}")
     assert b"shown" in stored and b"sesame" not in stored
+
+
+def test_a_call_that_was_made_before_a_refusal_does_not_make_it_good(schema):
+    schema.begin(TABLE)
+    ask = "select walbrook.add_table(%s, %s)"
+    with schema.database.connect() as migration:
+        with migration.transaction():
+            migration.execute(
+                f"""set search_path = {schema.name}; alter table t add ssn text, add iban text;
+                    update t set ssn = 'sesame'; create table u (like t including all); insert into u table t"""
+            )
+            for name, column in product(("t", "u"), ("snn", "iban")):
+                migration.execute(ask, [f"{schema.name}.{name}", Jsonb({"exclude": [column]})])
+        with pytest.raises(psycopg.Error, match=rf'"add {schema.name}\.t" was refused'):
+            migration.execute("select walbrook.wait_for_lake()")
+        assert [schema.table(name)["state"] for name in ("t", "u")] == ["ERRORED", "ERRORED"]
+        for name in ("t", "u"):
+            migration.execute(ask, [f"{schema.name}.{name}", Jsonb({"exclude": ["ssn"]})])
+        migration.execute("select walbrook.wait_for_lake()")
+    schema.assert_verified("update t set v = 'shown'")
+    assert schema.lake("select * from t order by id", "u") == [(1, "a", None), (2, "b", None)]
+    stored = all_bytes(schema.pipeline.status()["kafka"], f"{schema.pipeline.name}.{schema.name}")
+    assert b"shown" in stored and b"sesame" not in stored
+
+
+def test_an_uninstall_discards_no_open_request_unasked(database):
+    database.run(TABLE)
+    sql_command(database, "install")
+    database.run("""select walbrook.add_table('t', '{"exclude": ["v"]}')""")
+    done = walbrook("sql", "uninstall", "--source", database.dsn)
+    assert (done.returncode, '"add t" has not been carried out' in done.stderr) == (2, True)
+    assert "removed" in sql_command(database, "uninstall", "--discard-requests")
+
+
+def test_a_pipeline_that_no_longer_reports_is_not_shown_as_running(database):
+    sql_command(database, "install")
+    database.run("""insert into walbrook._reports values ('p', '{"state": "RUNNING"}', now() - interval '1 min')""")
+    assert database.value("select state from walbrook.pipelines") == "UNKNOWN"
 
 
 @pytest.mark.parametrize(

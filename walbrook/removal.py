@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from infra.kafka_node import KafkaNode, node_folder
 from producer.postgres import public_dsn
 from producer.setup import stored_state
+from producer.spare_settings import spare_path
 from producer.teardown import Removal, plan_removals
 from schemas.connectors import stored_connectors
 from schemas.errors import UsageError
@@ -20,12 +21,14 @@ class DropPlan(BaseModel):
     name: str
     source: str
     state: Path
+    choices: Path  # the file that a later pipeline takes them from
     removals: list[str]
 
     @classmethod
     def of(cls, settings: Settings, removals: list[Removal]) -> DropPlan:
         described = [removal.description for removal in removals]
-        return cls(name=settings.name, source=public_dsn(settings.dsn), state=settings.state_folder, removals=described)
+        source, state = public_dsn(settings.dsn), settings.state_folder
+        return cls(name=settings.name, source=source, state=state, choices=spare_path(settings), removals=described)
 
 
 def all_removals(settings: Settings, kafka: Cluster | None, node: KafkaNode | None = None) -> list[Removal]:

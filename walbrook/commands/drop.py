@@ -89,6 +89,7 @@ def _is_agreed(plan: DropPlan, yes: bool, dry_run: bool) -> bool:
     for removal in plan.removals:
         print(printable(f"  - {removal}"))
     print("The lake stays. A later run copies every table again.")
+    print(printable(f"It keeps to the tables and settings chosen by commands or SQL, unless you delete {plan.choices}"))
     if yes or dry_run:
         return not dry_run
     print("Drop it? [y/N] ", end="", flush=True)

@@ -29,8 +29,14 @@ def install(
 
 @app.command()
 @with_settings("source")
-def uninstall(settings: Settings) -> None:
+def uninstall(
+    settings: Settings,
+    discard_requests: Annotated[
+        bool, typer.Option("--discard-requests", help="Also if some have not been carried out.")
+    ] = False,
+) -> None:
     """Remove that schema. The pipelines go on."""
     from walbrook.sql_control import schema
 
-    print(f"The schema walbrook {'is removed' if schema.uninstall(settings) else 'is not installed'}.")
+    was_there = schema.uninstall(settings, discards_requests=discard_requests)
+    print(f"The schema walbrook {'is removed' if was_there else 'is not installed'}.")

@@ -21,7 +21,7 @@ from schemas.setting_types import bad_setting
 from schemas.status import PipelineStatus, Status
 from walbrook.sql_control.schema import is_installed
 from walbrook.waiting import all_still_behind
-from walbrook.worker.table_actions import Action, Add, Remove, Resync, Touch
+from walbrook.worker.table_actions import Action, Add, BlindAdd, Remove, Resync, Touch
 
 if TYPE_CHECKING:
     from walbrook.worker.pipeline import Pipeline
@@ -45,7 +45,9 @@ select clock_timestamp(),
 _CLAIM = """
 update walbrook._requests set pipeline = %(name)s where coalesce(pipeline = %(name)s, true) and id = (
     select min(id) from walbrook._requests where done_at is null and coalesce(pipeline = %(name)s, true))
-returning id, action, body
+returning id, action, body, action = 'add' and exists (
+    select from walbrook._requests refused where refused.error is not null and refused.action = 'add'
+    and refused.pipeline = %(name)s and refused.done_at >= _requests.requested_at)
 """
 _WAITING_SETTINGS = """
 select id, body -> 'tables' ->> 0, body -> 'settings' from walbrook._requests
@@ -99,19 +101,19 @@ class Agent:
         try:
             if connection := self._installed():
                 while request := connection.execute(_CLAIM, {"name": self._pipeline.name}).fetchone():
-                    number, action, body = request
-                    connection.execute(_CLOSE, [self._carry_out(action, body), number])
+                    number, action, body, is_blind = request
+                    connection.execute(_CLOSE, [self._carry_out(action, body, is_blind), number])
         except psycopg.Error as error:
             self._hang_up(error)
             raise UnreachableError(f"PostgreSQL failed a request ({first_line(error)}): check the server.") from None
         finally:
             self._serving.release()
 
-    def _carry_out(self, action: str, body: Any) -> str | None:
+    def _carry_out(self, action: str, body: Any, is_blind: bool) -> str | None:
         """Gives the reason if it is refused. If the pipeline is away, it stays open."""
         producer = self._pipeline.producer
         try:
-            _ACTIONS[action].model_validate(body).carry_out(producer)
+            (BlindAdd if is_blind else _ACTIONS[action]).model_validate(body).carry_out(producer)
         except (UsageError, ValidationError) as error:
             refusal = str(bad_setting(error.errors()[0]) if isinstance(error, ValidationError) else error)
             if body.get("settings"):  # the producer must see these while the request is open, to withhold new columns

@@ -22,6 +22,7 @@ grant select on walbrook.pipelines, walbrook.tables, walbrook.requests to {0};
 grant execute on function walbrook.add_table, walbrook.remove_table, walbrook.resync_table, walbrook.touch,
     walbrook.wait_for_lake to {0};
 """
+_FIRST_OPEN = "select action || ' ' || table_name from walbrook.requests where done_at is null order by id limit 1"
 _DROP = """
 drop function walbrook.add_table, walbrook.remove_table, walbrook.resync_table, walbrook.touch, walbrook.wait_for_lake,
     walbrook._ask, walbrook._asked;
@@ -56,11 +57,17 @@ def install(settings: Settings, roles: Sequence[str]) -> None:
             raise UsageError(f"PostgreSQL refuses ({first_line(error)}): correct --grant.") from None
 
 
-def uninstall(settings: Settings) -> bool:
+def uninstall(settings: Settings, *, discards_requests: bool) -> bool:
     """Whether it was there."""
-    with closing(connect(settings.dsn)) as connection:
+    with closing(connect(settings.dsn)) as connection, connection.transaction():
         if not is_installed(connection):
             return False
+        connection.execute("lock walbrook._requests")
+        if not discards_requests and (waiting := connection.execute(_FIRST_OPEN).fetchone()):
+            raise UsageError(
+                f'The request "{waiting[0]}" has not been carried out, and may keep a column private: '
+                "let the pipeline run until walbrook.requests has none open, or give --discard-requests."
+            )
         try:
             connection.execute(_DROP)
         except errors.DependentObjectsStillExist as error:

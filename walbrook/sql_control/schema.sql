@@ -13,6 +13,7 @@ create table if not exists walbrook._requests (
     error text
 );
 create index if not exists _open_requests on walbrook._requests (id) where done_at is null;
+create index if not exists _refused_requests on walbrook._requests (done_at) where error is not null;
 
 create table if not exists walbrook._reports (
     pipeline text primary key,
@@ -29,7 +30,8 @@ select id, pipeline, action, body -> 'tables' ->> 0 as table_name, requested_by,
 from walbrook._requests;
 
 create or replace view walbrook.pipelines as
-select pipeline as name, s.state, s.capture, s.cut_lsn, s.applied_lsn, s.confirmed_lsn, s.lag_seconds, s.queue_depth,
+select pipeline as name, case when reported_at > now() - interval '30 s' then s.state else 'UNKNOWN' end as state,
+       s.capture, s.cut_lsn, s.applied_lsn, s.confirmed_lsn, s.lag_seconds, s.queue_depth,
        s.error, (s.problem ->> 'next_retry')::timestamptz as next_retry, reported_at
 from walbrook._reports, jsonb_to_record(status) s (
     state text, capture text, cut_lsn pg_lsn, applied_lsn pg_lsn, confirmed_lsn pg_lsn, lag_seconds float8,
@@ -43,9 +45,9 @@ from walbrook._reports, jsonb_to_recordset(status -> 'tables') t (
     schema text, "table" text, branch text, state text, path text, applied_lsn pg_lsn, rows bigint, copies bigint,
     last_sync timestamptz, lag_seconds float8, error text, problem jsonb);
 
--- The id of this session's last request of each action and name.
+-- The ids of this session's requests that its waits answer for.
 create or replace function walbrook._asked() returns jsonb language sql
-return coalesce(nullif(current_setting('walbrook.asked', true), ''), '{}')::jsonb;
+return coalesce(nullif(current_setting('walbrook.asked', true), ''), '[]')::jsonb;
 
 create or replace function walbrook._ask(action text, pattern text, chosen text, body jsonb) returns bigint
 language plpgsql set search_path = pg_catalog, pg_temp as $$
@@ -74,8 +76,12 @@ begin
     insert into walbrook._requests (pipeline, action, body)
     values (coalesce(chosen, known[1]), action, body || jsonb_build_object('tables', array[pattern]))
     returning id into request;
-    perform set_config(
-        'walbrook.asked', (walbrook._asked() || jsonb_build_object(action || ' ' || pattern, request))::text, false);
+    -- A request stands for an earlier one that it repeats, or whose refusal its caller could see.
+    perform set_config('walbrook.asked', (coalesce(jsonb_agg(r.id), '[]') || to_jsonb(request))::text, false)
+    from jsonb_array_elements(walbrook._asked()) asked join walbrook._requests r on r.id = asked::bigint
+    where (r.done_at is null or r.error is not null) and not (
+        r.action = _ask.action and r.body -> 'tables' ->> 0 = pattern and (
+            coalesce(r.done_at < now(), false) or r.body -> 'settings' is not distinct from _ask.body -> 'settings'));
     return request;
 end $$;
 
@@ -139,9 +145,10 @@ begin
         end if;
         perform pg_sleep(0.02);
     end loop;
-    select concat_ws(' ', string_agg(format('The request "%s" was refused. %s', asked.key, error), ' ' order by id)
+    select concat_ws(' ', string_agg(
+            format('The request "%s %s" was refused. %s', action, body -> 'tables' ->> 0, error), ' ' order by id)
         || ' Ask again, or go on without it after RESET walbrook.asked.', failure) into failure
-    from jsonb_each_text(walbrook._asked()) asked join walbrook._requests r on id = asked.value::bigint
+    from jsonb_array_elements(walbrook._asked()) asked join walbrook._requests r on id = asked::bigint
     where error is not null and requested_by = session_user and r.pipeline = coalesce(wait_for_lake.pipeline, r.pipeline);
     if failure <> '' then
         raise object_not_in_prerequisite_state using message = failure;
