@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -31,8 +31,15 @@ from schemas.settings import Settings
 from schemas.table_settings import Section, parse_section
 from schemas.wording import did_you_mean
 
-# The table settings that wait in the source to be carried out, each with its pattern, by the request's id.
-type Requests = dict[int, tuple[str, Any]]
+
+@dataclass(frozen=True)
+class Requests:
+    """What waits in the source to be carried out, and may keep something private."""
+
+    settings: dict[int, tuple[str, Any]] = field(default_factory=dict)  # each with its pattern, by the request's id
+    removals: set[str] = field(default_factory=set)
+
+
 type FindRequests = Callable[[Connection], Requests]
 
 # A change to a role moves no catalog row that the stamp covers.
@@ -55,6 +62,7 @@ class Registry(Roster):
         self._stop = stop
         self._find_requests = find_requests
         self._taken_requests: set[int] = set()
+        self._removals: set[str] = set()
         self._catalog = catalog_for(settings, connection)
         self._barrier: Lsn | None = None
         self._read_at = 0.0
@@ -208,13 +216,17 @@ class Registry(Roster):
                 raise StoppingError
 
     def _take_requests(self) -> bool:
-        """A migration may add a private column together with its rule, which must hold before a value is sent.
+        """A migration may add a private column or table together with its rule, which must hold before a value is sent.
 
         Whether the catalog must be read again.
         """
         requests, taken = self._find_requests(self.connection), self._taken_requests
-        self._taken_requests = taken.intersection(requests)
-        for key, (pattern, settings) in requests.items():
+        if requests.removals != self._removals:
+            self._removals = requests.removals
+            self._catalog.forget()
+            return True
+        self._taken_requests = taken.intersection(requests.settings)
+        for key, (pattern, settings) in requests.settings.items():
             try:
                 if key not in taken:
                     self.configure([pattern], parse_section(settings).given, ())
@@ -235,7 +247,8 @@ class Registry(Roster):
 
     def _wanted(self, listing: Listing) -> Collection[int]:
         self.selection = self.selection.with_publication(listing)
-        return self._wanted_by(self.selection, listing)
+        unwanted = {name.oid for name in matching(self._removals, listing.roots.values())} - self.followers.keys()
+        return self._wanted_by(self.selection, listing) - unwanted
 
     def _wanted_by(self, selection: Selection, listing: Listing) -> set[int]:
         verdicts = {oid: selection.verdict(name) for oid, name in listing.roots.items()}

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from psycopg.types.json import Jsonb
 
+from schemas.kafka import Cluster, list_topics
 from tests.support.pipeline import eventually, walbrook
 from tests.support.topics import all_bytes
 
@@ -222,10 +223,13 @@ def test_a_rule_that_commits_with_its_column_holds_from_the_first_value(services
     database.run(
         """alter table t add iban text; create table u (id int primary key, iban text);
            select walbrook.add_table(name, '{"exclude": ["iban"]}') from unnest(array['t', 'u']) name;
-           update t set v = 'shown', iban = 'sesame'; insert into u values (1, 'sesame')"""
+           update t set v = 'shown', iban = 'sesame'; insert into u values (1, 'sesame');
+           create table cards as select 'sesame' as pan; alter table cards add primary key (pan);
+           select walbrook.remove_table('cards')"""
     )
     pipeline.start("produce").client.barrier(60)
     eventually(lambda: pipeline.tables()["public", "u"]["copies"] and pipeline.tables()["public", "t"]["events"] == 2)
     stored = all_bytes(services.kafka, pipeline.name)
     assert b"shown" in stored and b"sesame" not in stored
     assert [table["copies"] for table in pipeline.tables().values()] == [1, 1]
+    assert f"{pipeline.name}.public.cards" not in list_topics(Cluster(services.kafka))

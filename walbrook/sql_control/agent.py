@@ -49,9 +49,10 @@ returning id, action, body, action = 'add' and exists (
     select from walbrook._requests refused where refused.error is not null and refused.action = 'add'
     and refused.pipeline = %(name)s and refused.done_at >= _requests.requested_at)
 """
-_WAITING_SETTINGS = """
-select id, body -> 'tables' ->> 0, body -> 'settings' from walbrook._requests
-where done_at is null and coalesce(pipeline = %s, true) and body -> 'settings' <> '{}' order by id
+_WAITING = """
+select id, action, body -> 'tables' ->> 0, body -> 'settings' from walbrook._requests
+where done_at is null and coalesce(pipeline = %s, true) and (action = 'remove' or body -> 'settings' <> '{}')
+order by id
 """
 _CLOSE = """
 with old as (delete from walbrook._requests where done_at < now() - interval '7 days')
@@ -65,13 +66,16 @@ on conflict (pipeline) do update set status = excluded.status, reported_at = now
 """
 
 
-def waiting_settings(pipeline: str, connection: Connection) -> Requests:
-    found: Requests = {}
+def waiting_requests(pipeline: str, connection: Connection) -> Requests:
+    found = Requests()
     with suppress(UsageError):  # the agent reports those
-        rows = connection.execute(_WAITING_SETTINGS, [pipeline]) if is_installed(connection) else ()
-        for number, pattern, settings in rows:
+        rows = connection.execute(_WAITING, [pipeline]) if is_installed(connection) else ()
+        for number, action, pattern, settings in rows:
             with suppress(ValueError):
-                found[number] = TablePattern.parse(pattern).text, settings
+                if action == "remove":
+                    found.removals.add(TablePattern.parse(pattern).text)
+                else:
+                    found.settings[number] = TablePattern.parse(pattern).text, settings
     return found
 
 

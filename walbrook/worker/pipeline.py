@@ -17,7 +17,7 @@ from schemas.lsn import Lsn, format_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.status import PipelineState, PipelineStatus, ProblemStatus, TableState
-from walbrook.sql_control.agent import Agent, waiting_settings
+from walbrook.sql_control.agent import Agent, waiting_requests
 from walbrook.worker.connector_config import ConfigError, in_keys, settings_of, settings_with_login
 from walbrook.worker.meter import Meter
 from walbrook.worker.probe import Probe
@@ -55,7 +55,7 @@ class Pipeline:
             log.warning("%s", self._refusal, extra={"pipeline": self.name})
             return
         if self.connector.target is not Target.STOPPED:
-            is_paused, requests = self.connector.target is Target.PAUSED, partial(waiting_settings, self.name)
+            is_paused, requests = self.connector.target is Target.PAUSED, partial(waiting_requests, self.name)
             self._producer = Producer(self.settings, self._kafka, requests, is_paused=is_paused, gives_up=gives_up)
             self._producer.start()
 
