@@ -1,5 +1,6 @@
 """The pipeline's tables, kept in step with the catalog."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from producer.follower import Follower
+from producer.holds import Hold, fault_of
 from producer.postgres import Connection, StoppingError, barrier, codec_of
 from producer.publishing import Change, plan_changes
 from producer.roster import Roster
@@ -31,12 +33,14 @@ from schemas.settings import Settings
 from schemas.table_settings import Section, parse_section
 from schemas.wording import did_you_mean
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Requests:
     """What waits in the source to be carried out, and may keep something private."""
 
-    settings: dict[int, tuple[str, Any]] = field(default_factory=dict)  # each with its pattern, by the request's id
+    settings: dict[int, tuple[list[str], Any]] = field(default_factory=dict)  # with their patterns, by the request's id
     removals: set[str] = field(default_factory=set)
 
 
@@ -144,11 +148,17 @@ class Registry(Roster):
         selection = self.selection.with_rules(patterns, follow).with_settings(patterns, section, ())
         self._take_if_sound(selection, patterns if section else ())
 
-    def release(self, patterns: Sequence[str]) -> None:
-        """Lets the tables go on that refused settings have stopped."""
-        if self.selection.withheld:
-            self.selection = self.selection.releasing(patterns, self._catalog.listing())
-            self._catalog.forget()
+    def release(self, patterns: Sequence[str], section: Section, *, is_informed: bool) -> None:
+        """Ends the holds that these settings answer."""
+        roots = self._catalog.listing().roots if self.selection.holds else {}
+        holds = tuple(
+            hold
+            for hold in self.selection.holds
+            if hold.oid not in roots
+            or not hold.is_answered_by(patterns, roots[hold.oid], section, is_informed=is_informed)
+        )
+        self.selection = replace(self.selection, holds=holds)
+        self._catalog.forget()
 
     def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
         before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}
@@ -226,26 +236,32 @@ class Registry(Roster):
             self._catalog.forget()
             return True
         self._taken_requests = taken.intersection(requests.settings)
-        for key, (pattern, settings) in requests.settings.items():
+        for key, (patterns, settings) in requests.settings.items():
             try:
                 if key not in taken:
-                    self.configure([pattern], parse_section(settings).given, ())
+                    self.configure(patterns, parse_section(settings).given, ())
                     self._taken_requests.add(key)
             except UsageError as error:
-                self._withhold_news(pattern, str(error))
+                for pattern in patterns:
+                    self._hold_new_columns(pattern, str(error))
         return not taken.issuperset(self._taken_requests)
 
-    def _withhold_news(self, pattern: str, fault: str) -> None:
+    def _hold_new_columns(self, pattern: str, fault: str) -> None:
         def named(listing: Listing) -> set[int]:
             return {name.oid for name in matching([pattern], listing.roots.values())}
 
         for oid, source in self._catalog.read(named, remember=False).tables.items():
-            table = self.followers[oid].table if oid in self.followers else None
+            table, holds = self.followers[oid].table if oid in self.followers else None, self.selection.holds
             known = {*table.policy.hidden, *(column.id for column in table.shape.columns)} if table else set()
-            if not known.issuperset(column.number for column in source.root.columns):
-                self.selection = replace(self.selection, withheld=self.selection.withheld | {oid: (pattern, fault)})
+            held = {name for hold in holds if hold.oid == oid for name in hold.columns}
+            if new := tuple(c.name for c in source.root.columns if c.number not in known and c.name not in held):
+                self.selection = replace(self.selection, holds=(*holds, Hold(oid, new, pattern, fault)))
 
     def _wanted(self, listing: Listing) -> Collection[int]:
+        for name in self.selection.slipping_in(listing):
+            origin = self.selection.kept_out[name.oid]
+            log.warning("%s stays out, since it comes from %s and may be private: `tables add` takes it.", name, origin)
+            self.selection = self.selection.with_rules([str(name)], False)
         self.selection = self.selection.with_publication(listing)
         unwanted = {name.oid for name in matching(self._removals, listing.roots.values())} - self.followers.keys()
         return self._wanted_by(self.selection, listing) - unwanted
@@ -263,9 +279,8 @@ class Registry(Roster):
         rulings = self.judge.rule_on(reading, self.selection, self._places)
         self._keep_bindings(listing, rulings.values())
         for key, ruling in rulings.items():
-            if held := self.selection.withheld.get(ruling.source.root.name.oid):
-                cause = f"New columns of {ruling} may be private, and their settings were refused ({held[1]})"
-                rulings[key] = ruling.refused(f"{cause}: add the table again, with the right settings or none.")
+            if holds := [hold for hold in self.selection.holds if hold.oid == ruling.source.root.name.oid]:
+                rulings[key] = ruling.refused(fault_of(holds, str(ruling)))
         for key in self.followers.keys() - rulings.keys():
             is_there = self.followers[key].table.oid in listing.roots
             self._leave(key, "it was removed" if is_there else "it was dropped, or became a partition")
@@ -294,7 +309,8 @@ class Registry(Roster):
             self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         published = self.selection.published.intersection(listing.publication.rows)
-        self.selection = replace(self.selection, published=published | added)
+        private = {each.source.root.name.oid for each in rulings.values() if _keeps_something_back(each)}
+        self.selection = replace(self.selection, published=published | added).keeping_out(listing, private)
         self._keep_spare()
 
     def _keep_spare(self) -> None:
@@ -305,8 +321,8 @@ class Registry(Roster):
     def _keep_bindings(self, listing: Listing, rulings: Collection[Ruling]) -> None:
         bindings = self.selection.bindings | {each.source.root.name.oid: each.rules.bindings for each in rulings}
         bindings = {oid: each for oid, each in bindings.items() if oid in listing.root_of and each != Bindings()}
-        withheld = {oid: held for oid, held in self.selection.withheld.items() if oid in listing.root_of}
-        self.selection = replace(self.selection, bindings=bindings, withheld=withheld)
+        holds = tuple(hold for hold in self.selection.holds if hold.oid in listing.root_of)
+        self.selection = replace(self.selection, bindings=bindings, holds=holds)
 
 
 def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bool:
@@ -316,6 +332,10 @@ def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bo
         return False
     same_publication = all((was.membership or "").startswith(f"{publication.oid}:") for was, _ in known)
     return same_publication and not any(now.membership for _, now in known)
+
+
+def _keeps_something_back(ruling: Ruling) -> bool:
+    return bool(ruling.policy.hidden or ruling.settings.hash or ruling.settings.where or ruling.fault)
 
 
 def _require_alike(ours: Ruling, theirs: Ruling | None, heir: str) -> None:

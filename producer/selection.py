@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from producer.holds import Hold
 from producer.rules import Bindings
 from producer.source import Listing, Name
 from schemas.control import Table
@@ -32,8 +33,9 @@ class Selection:
     excluded: tuple[str, ...] = ()  # these win over every rule
     column_rules: tuple[str, ...] = ()  # the regexes at the last start
     paused: frozenset[int] = frozenset()  # by id
-    # By OID, the pattern and the fault of settings that were refused, and that came with the table or new columns.
-    withheld: dict[int, tuple[str, str]] = field(default_factory=dict)
+    holds: tuple[Hold, ...] = ()
+    # By OID, what a wildcard must not take under another name, with the name of its root.
+    kept_out: dict[int, str] = field(default_factory=dict)
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
@@ -58,7 +60,7 @@ class Selection:
 
     def without_oids(self) -> Selection:
         """For another database, where rules can go only by their names."""
-        return replace(self.after_drop(), bindings={}, withheld={})
+        return replace(self.after_drop(), bindings={}, holds=(), kept_out={})
 
     @property
     def sections(self) -> list[tuple[str, Section]]:
@@ -77,13 +79,6 @@ class Selection:
             kept = {name: value for name, value in changed.pop(pattern, {}).items() if name not in gone}
             changed[pattern] = merged([kept, section])
         return replace(self, changed_sections={pattern: each for pattern, each in changed.items() if each})
-
-    def releasing(self, patterns: Collection[str], listing: Listing) -> Selection:
-        """Another wildcard releases no table, since it may not have been meant for that one."""
-        exact = (pattern for pattern in patterns if _parse(pattern).is_exact)
-        named = {name.oid for name in matching(exact, listing.roots.values())}
-        kept = {oid: held for oid, held in self.withheld.items() if oid not in named and held[0] not in patterns}
-        return replace(self, withheld=kept)
 
     def with_sections(self, sections: Mapping[str, Section]) -> Selection:
         """A setting that was edited since the last start wins over `tables set` for the same pattern."""
@@ -105,8 +100,33 @@ class Selection:
         return next(verdicts, None)
 
     def with_rules(self, patterns: Collection[str], follow: bool) -> Selection:
-        kept = (rule for rule in self.rules if rule[0] not in patterns)
-        return replace(self, rules=(*kept, *((pattern, follow) for pattern in patterns)))
+        """A wildcard undoes only the removals that cover it, since a narrower one may keep a table private."""
+        rules = [rule for rule in self.rules if rule[0] not in patterns]
+        for pattern in patterns:
+            place = len(rules)
+            if follow and not _names_one(pattern):
+                removals = ((n, _parse(text)) for n, (text, follows) in enumerate(rules, 1) if not follows)
+                place = max((n for n, removal in removals if removal.covers(_parse(pattern))), default=0)
+            rules.insert(place, (pattern, follow))
+        return replace(self, rules=tuple(rules))
+
+    def keeping_out(self, listing: Listing, private: Collection[int]) -> Selection:
+        """Notes the tables that are left out by name, and the partitions of those and of the `private` ones."""
+        patterns = (*self.excluded, *(text for text, follow in self.rules if not follow))
+        named = matching(filter(_names_one, patterns), listing.roots.values())
+        removed = {name.oid for name in named if not self.verdict(name)}
+        kept_out = {
+            oid: str(listing.roots[root])
+            for oid, root in listing.root_of.items()
+            if root in removed or (root in private and oid != root)
+        }
+        return replace(self, kept_out=kept_out)
+
+    def slipping_in(self, listing: Listing) -> list[Name]:
+        """Those of them that a wildcard now takes, after a rename or a detach."""
+        moved = (name for oid, root in self.kept_out.items() if (name := listing.roots.get(oid)) and str(name) != root)
+        asked_for = [text for text, follow in self.rules if follow and _names_one(text)]
+        return [name for name in moved if self.verdict(name) and not matching(asked_for, [name])]
 
     def reconfigured(self, patterns: Sequence[str]) -> Selection:
         """Only what changed in `--tables` counts, so that a restart does not undo `tables add` or `remove`."""
@@ -124,6 +144,11 @@ class Selection:
         }
         names = [str(name) for oid, name in listing.roots.items() if oid in added and not self.verdict(name)]
         return replace(self, seen_rows=frozenset(rows.values())).with_rules(names, True)
+
+
+def _names_one(text: str) -> bool:
+    pattern = _parse(text)
+    return not pattern.is_wildcard if pattern.whole else pattern.is_exact
 
 
 def matching(patterns: Iterable[str], tables: Iterable[Name]) -> list[Name]:

@@ -147,10 +147,10 @@ class Producer:
 
         return int(self._command(action, seconds))
 
-    def add(self, patterns: Sequence[str], seconds: float, section: Section, *, releases: bool) -> None:
+    def add(self, patterns: Sequence[str], seconds: float, section: Section, *, is_informed: bool) -> None:
         def action(registry: Registry) -> None:
             registry.choose(patterns, section, follow=True)
-            registry.release(patterns if releases else ())
+            registry.release(patterns, section, is_informed=is_informed)
 
         self._command(action, seconds)
 
@@ -160,7 +160,8 @@ class Producer:
     def configure(self, patterns: Sequence[str], seconds: float, section: Section, unset: Collection[str]) -> None:
         def action(registry: Registry) -> None:
             registry.configure(patterns, section, unset)
-            registry.release(patterns)
+            if section:
+                registry.release(patterns, section, is_informed=True)
 
         self._command(action, seconds)
 

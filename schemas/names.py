@@ -58,6 +58,11 @@ class TablePattern:
             return bool(self.whole.fullmatch(f"{schema}.{table}"))
         return bool(self.schema.fullmatch(schema) and self.table.fullmatch(table))
 
+    def covers(self, other: TablePattern) -> bool:
+        """Whether it plainly matches all that the other does."""
+        found = None if other.whole else _PATTERN.fullmatch(other.text)
+        return bool(found and self.matches(unquoted(found[1] or "public"), unquoted(found[2])))
+
 
 _ANY_TEXT = "(?s:.*)"
 

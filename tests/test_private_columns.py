@@ -251,3 +251,28 @@ def test_in_another_database_the_rules_of_a_dropped_pipeline_go_by_name(services
         (table,) = stored_state(kafka, first.name).tables.values()
         later.must("drop", "--yes")
     assert [column.name for column in table.shape.columns] == ["id", "shown"]
+
+
+def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
+    parted = """create table {0} (id int primary key, s text) partition by list (id);
+                create table {0}_1 partition of {0} for values in (1); create table {0}_2 partition of {0} default;"""
+    schema.begin("create table vault (id int primary key);" + "".join(map(parted.format, ("gone", "masked", "open"))))
+    pipeline = schema.pipeline
+
+    def followed():
+        pipeline.wait()
+        return {name for owner, name in pipeline.tables() if owner == schema.name}
+
+    pipeline.change_tables("remove", [f"{schema.name}.{name}" for name in ("vault", "gone", "draft_*")])
+    schema.configure("masked", exclude=["s"])
+    schema.play("create table draft_1 (id int primary key); create table draft_2 (id int primary key)")
+    pipeline.change_tables("add", [f"{schema.name}.*"])
+    assert followed() == {"masked", "open"}
+    schema.play("alter table vault rename to safe; alter table draft_1 rename to final")
+    schema.play(";".join(f"alter table {name} detach partition {name}_1" for name in ("gone", "masked", "open")))
+    assert followed() == {"masked", "open", "open_1", "final"}
+    assert {f"{schema.name}.{name}" for name in ("safe", "gone_1", "masked_1")} <= {
+        *pipeline.status()["removed_tables"]
+    }
+    pipeline.change_tables("add", [f"{schema.name}.safe", f"{schema.name}.draft_2*"])
+    assert followed() == {"masked", "open", "open_1", "final", "safe", "draft_2"}

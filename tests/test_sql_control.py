@@ -147,12 +147,52 @@ def test_a_call_that_was_made_before_a_refusal_does_not_make_it_good(schema):
     assert b"shown" in stored and b"sesame" not in stored
 
 
+def test_only_settings_that_speak_of_held_columns_let_them_go(schema):
+    schema.begin(TABLE)
+    ask = f"select walbrook.add_table('{schema.name}.t', '%s')"
+
+    def state_after(statements):
+        schema.play(statements)
+        schema.pipeline.settle()
+        return schema.table()["state"]
+
+    assert state_after("alter table t add pin text default 'sesame';" + ask % '{"exclude": ["pinn"]}') == "ERRORED"
+    assert state_after("alter table t add otp text default 'sesame';" + ask % '{"exclude": ["otp"]}') == "ERRORED"
+    assert state_after(ask % '{"metadata": false}') == "ERRORED"
+    assert "may be private (pin)" in schema.table()["error"]
+    assert state_after(ask % '{"exclude": ["pin"]}') == "STREAMING"
+    corrected_at_once = ask % '{"exclude": ["bik"]}' + ";" + ask % '{"exclude": ["bic"]}'
+    assert state_after("alter table t add bic text default 'sesame';" + corrected_at_once) == "STREAMING"
+    assert state_after("alter table t add n int default 7;" + ask % '{"mode": "miror"}') == "ERRORED"
+    assert state_after(ask % "{}") == "STREAMING"
+    assert schema.lake("select * from t order by id") == [(1, "a", 7, None), (2, "b", 7, None)]
+
+
+def test_a_request_follows_its_table_and_columns_through_renames(schema):
+    schema.begin(TABLE)
+    made = "create table {0} (id int primary key, s text); insert into {0} values (1, 'sesame')".format
+    schema.play(
+        f"""{made("t_new")}; select walbrook.add_table('{schema.name}.t_new', '{{"exclude": ["s"]}}');
+            drop table t; alter table t_new rename to t;
+            {made("vault")}; select walbrook.remove_table('{schema.name}.vault'); alter table vault rename to "Safe";
+            {made("u")}; select walbrook.add_table('{schema.name}.u', '{{"exclude": ["s"]}}');
+            alter table u rename s to old; alter table u add s text default 'sesame';
+            {made("w")}; select walbrook.add_table('{schema.name}.w', '{{"exclude": ["s"]}}');
+            alter table w rename to w_old; {made("w")}"""
+    )
+    schema.assert_verified()
+    assert {name for owner, name in schema.pipeline.tables() if owner == schema.name} == {"t", "u", "w", "w_old"}
+    stored = all_bytes(schema.pipeline.status()["kafka"], f"{schema.pipeline.name}.{schema.name}")
+    assert b"sesame" not in stored
+    assert [schema.lake("select * from t", name) for name in ("t", "u", "w", "w_old")] == [[(1, None)]] * 4
+
+
 def test_an_uninstall_discards_no_open_request_unasked(database):
     database.run(TABLE)
     sql_command(database, "install")
     database.run("""select walbrook.add_table('t', '{"exclude": ["v"]}')""")
     done = walbrook("sql", "uninstall", "--source", database.dsn)
-    assert (done.returncode, '"add t" has not been carried out' in done.stderr) == (2, True)
+    assert (done.returncode, '1 open request, beginning with "add t"' in done.stderr) == (2, True)
     assert "removed" in sql_command(database, "uninstall", "--discard-requests")
 
 
@@ -166,6 +206,7 @@ def test_a_pipeline_that_no_longer_reports_is_not_shown_as_running(database):
     ("statement", "cause"),
     [
         ("select walbrook.add_table('idle.nope')", "There is no table idle.nope"),
+        ("select walbrook.remove_table('idle.nope')", "There is no table idle.nope"),
         ("select walbrook.resync_table('idle.t', pipeline => 'nope')", "name one with pipeline"),
         ("select walbrook.resync_table('idle.t'), walbrook.wait_for_lake()", "commit first"),
         ("set transaction isolation level repeatable read; select walbrook.wait_for_lake()", "READ COMMITTED"),

@@ -12,13 +12,12 @@ import psycopg
 from pydantic import ValidationError
 
 from producer.postgres import Connection, connect, first_line, one_row
-from producer.registry import Requests
 from schemas.errors import UnreachableError, UsageError, WalbrookError
 from schemas.logs import pipeline_name
 from schemas.lsn import Lsn
-from schemas.names import TablePattern
 from schemas.setting_types import bad_setting
 from schemas.status import PipelineStatus, Status
+from walbrook.sql_control.requests import Request, claim_next, close_request
 from walbrook.sql_control.schema import is_installed
 from walbrook.waiting import all_still_behind
 from walbrook.worker.table_actions import Action, Add, BlindAdd, Remove, Resync, Touch
@@ -42,41 +41,12 @@ select clock_timestamp(),
        exists (select from pg_locks where locktype = 'advisory' and (classid, objid, objsubid) = (1464618060, 1, 2)
                and database = (select oid from pg_database where datname = current_database()))
 """
-_CLAIM = """
-update walbrook._requests set pipeline = %(name)s where coalesce(pipeline = %(name)s, true) and id = (
-    select min(id) from walbrook._requests where done_at is null and coalesce(pipeline = %(name)s, true))
-returning id, action, body, action = 'add' and exists (
-    select from walbrook._requests refused where refused.error is not null and refused.action = 'add'
-    and refused.pipeline = %(name)s and refused.done_at >= _requests.requested_at)
-"""
-_WAITING = """
-select id, action, body -> 'tables' ->> 0, body -> 'settings' from walbrook._requests
-where done_at is null and coalesce(pipeline = %s, true) and (action = 'remove' or body -> 'settings' <> '{}')
-order by id
-"""
-_CLOSE = """
-with old as (delete from walbrook._requests where done_at < now() - interval '7 days')
-update walbrook._requests set done_at = now(), error = %s, body = body - 'keys' where id = %s
-"""
 _REPORT = """
 insert into walbrook._reports values (%(name)s, %(status)s, now(), %(at)s, %(error)s)
 on conflict (pipeline) do update set status = excluded.status, reported_at = now(),
     synced_at = coalesce(excluded.synced_at, _reports.synced_at),
     sync_error = case when excluded.synced_at is null then _reports.sync_error else excluded.sync_error end
 """
-
-
-def waiting_requests(pipeline: str, connection: Connection) -> Requests:
-    found = Requests()
-    with suppress(UsageError):  # the agent reports those
-        rows = connection.execute(_WAITING, [pipeline]) if is_installed(connection) else ()
-        for number, action, pattern, settings in rows:
-            with suppress(ValueError):
-                if action == "remove":
-                    found.removals.add(TablePattern.parse(pattern).text)
-                else:
-                    found.settings[number] = TablePattern.parse(pattern).text, settings
-    return found
 
 
 class Agent:
@@ -104,20 +74,20 @@ class Agent:
             raise UnreachableError("A request from SQL is still being carried out. Try again in a moment.")
         try:
             if connection := self._installed():
-                while request := connection.execute(_CLAIM, {"name": self._pipeline.name}).fetchone():
-                    number, action, body, is_blind = request
-                    connection.execute(_CLOSE, [self._carry_out(action, body, is_blind), number])
+                while request := claim_next(connection, self._pipeline.name):
+                    close_request(connection, request, self._carry_out(request))
         except psycopg.Error as error:
             self._hang_up(error)
             raise UnreachableError(f"PostgreSQL failed a request ({first_line(error)}): check the server.") from None
         finally:
             self._serving.release()
 
-    def _carry_out(self, action: str, body: Any, is_blind: bool) -> str | None:
+    def _carry_out(self, request: Request) -> str | None:
         """Gives the reason if it is refused. If the pipeline is away, it stays open."""
-        producer = self._pipeline.producer
+        producer, action, body = self._pipeline.producer, request.action, request.body
+        kind = BlindAdd if action == "add" and not request.is_informed else _ACTIONS[action]
         try:
-            (BlindAdd if is_blind else _ACTIONS[action]).model_validate(body).carry_out(producer)
+            kind.model_validate(body).carry_out(producer)
         except (UsageError, ValidationError) as error:
             refusal = str(bad_setting(error.errors()[0]) if isinstance(error, ValidationError) else error)
             if body.get("settings"):  # the producer must see these while the request is open, to withhold new columns

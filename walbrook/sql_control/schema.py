@@ -11,6 +11,7 @@ from producer.postgres import Connection, connect, first_line
 from producer.vetting import statement
 from schemas.errors import UsageError
 from schemas.settings import Settings
+from schemas.wording import counted
 
 _OWNER = """
 select pg_get_userbyid(nspowner), current_user, coalesce(obj_description(oid, 'pg_namespace'), '') = %s
@@ -22,7 +23,9 @@ grant select on walbrook.pipelines, walbrook.tables, walbrook.requests to {0};
 grant execute on function walbrook.add_table, walbrook.remove_table, walbrook.resync_table, walbrook.touch,
     walbrook.wait_for_lake to {0};
 """
-_FIRST_OPEN = "select action || ' ' || table_name from walbrook.requests where done_at is null order by id limit 1"
+_FIRST_OPEN = """
+select action || ' ' || table_name, count(*) over () from walbrook.requests where done_at is null order by id limit 1
+"""
 _DROP = """
 drop function walbrook.add_table, walbrook.remove_table, walbrook.resync_table, walbrook.touch, walbrook.wait_for_lake,
     walbrook._ask, walbrook._asked;
@@ -65,8 +68,8 @@ def uninstall(settings: Settings, *, discards_requests: bool) -> bool:
         connection.execute("lock walbrook._requests")
         if not discards_requests and (waiting := connection.execute(_FIRST_OPEN).fetchone()):
             raise UsageError(
-                f'The request "{waiting[0]}" has not been carried out, and may keep a column private: '
-                "let the pipeline run until walbrook.requests has none open, or give --discard-requests."
+                f'walbrook.requests has {counted(waiting[1], "open request")}, beginning with "{waiting[0]}", which '
+                "may keep something private: let the pipeline carry them out, or give --discard-requests."
             )
         try:
             connection.execute(_DROP)

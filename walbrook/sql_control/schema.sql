@@ -53,6 +53,7 @@ create or replace function walbrook._ask(action text, pattern text, chosen text,
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
     known text[] := array(select pipeline from walbrook._reports order by 1);
+    named jsonb;
     request bigint;
 begin
     if chosen is null and cardinality(known) > 1 or cardinality(known) > 0 and chosen <> all(known) then
@@ -65,16 +66,25 @@ begin
         raise insufficient_privilege using message = format(
             'A where runs with the rights of %s: set it as that role, or with walbrook tables set.', current_user);
     end if;
-    -- A plain name is checked at once. The pipeline checks all else.
-    if pattern is null or action <> 'remove' and pattern !~ '[*/",]' and not exists (
-        select from pg_class c join pg_namespace n on n.oid = relnamespace
-        where relkind in ('r', 'p') and pattern in (nspname || '.' || relname, case nspname when 'public' then relname end)
-    ) then
+    -- A plain name is checked at once, and its table noted. The pipeline checks all else.
+    select jsonb_build_object('oid', c.oid::int8, 'schema', nspname, 'name', relname, 'columns', (
+        select jsonb_object_agg(attname, attnum) from pg_attribute where attrelid = c.oid and not attisdropped))
+    into named from pg_class c join pg_namespace n on n.oid = relnamespace
+    where relkind in ('r', 'p') and pattern in (
+        nspname || '.' || relname, quote_ident(nspname) || '.' || quote_ident(relname),
+        case nspname when 'public' then relname end, case nspname when 'public' then quote_ident(relname) end);
+    -- A table that was just dropped can still be removed.
+    if pattern is null or pattern !~ '[*/",]' and named is null and not (action = 'remove' and (
+        exists (select from walbrook.requests r where table_name = pattern and error is null) or exists (
+            select from walbrook.tables
+            where pattern in (schema_name || '.' || table_name, case schema_name when 'public' then table_name end))))
+    then
         raise undefined_table using message = format(
             'There is no table %s: write schema.table or schema.*, as the database spells it.', pattern);
     end if;
-    insert into walbrook._requests (pipeline, action, body)
-    values (coalesce(chosen, known[1]), action, body || jsonb_build_object('tables', array[pattern]))
+    insert into walbrook._requests (pipeline, action, body) values (
+        coalesce(chosen, known[1]), action, body || jsonb_build_object(
+            'tables', array[pattern], 'table', case when action in ('add', 'remove') then named end))
     returning id into request;
     -- A request stands for an earlier one that it repeats, or whose refusal its caller could see.
     perform set_config('walbrook.asked', (coalesce(jsonb_agg(r.id), '[]') || to_jsonb(request))::text, false)

@@ -17,7 +17,8 @@ from schemas.lsn import Lsn, format_lsn
 from schemas.problems import Code, Problem
 from schemas.settings import Settings
 from schemas.status import PipelineState, PipelineStatus, ProblemStatus, TableState
-from walbrook.sql_control.agent import Agent, waiting_requests
+from walbrook.sql_control.agent import Agent
+from walbrook.sql_control.requests import waiting_requests
 from walbrook.worker.connector_config import ConfigError, in_keys, settings_of, settings_with_login
 from walbrook.worker.meter import Meter
 from walbrook.worker.probe import Probe

@@ -34,14 +34,14 @@ class _WithSettings(Action):
 
 class Add(_WithSettings):
     def carry_out(self, producer: Producer) -> None:
-        producer.add(self.tables, COMMAND_SECONDS, self.section, releases=True)
+        producer.add(self.tables, COMMAND_SECONDS, self.section, is_informed=True)
 
 
 class BlindAdd(Add):
     """Asked for before a refusal of other settings could be seen, so it cannot be the answer to that."""
 
     def carry_out(self, producer: Producer) -> None:
-        producer.add(self.tables, COMMAND_SECONDS, self.section, releases=False)
+        producer.add(self.tables, COMMAND_SECONDS, self.section, is_informed=False)
 
 
 class Set(_WithSettings):
