@@ -258,7 +258,7 @@ class Registry(Roster):
                 self.selection = replace(self.selection, holds=(*holds, Hold(oid, new, pattern, fault)))
 
     def _wanted(self, listing: Listing) -> Collection[int]:
-        for name in self.selection.slipping_in(listing):
+        for name in self.selection.slipping_in(listing, self._names().values()):
             origin = self.selection.kept_out[name.oid]
             log.warning("%s stays out, since it comes from %s and may be private: `tables add` takes it.", name, origin)
             self.selection = self.selection.with_rules([str(name)], False)

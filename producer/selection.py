@@ -122,11 +122,19 @@ class Selection:
         }
         return replace(self, kept_out=kept_out)
 
-    def slipping_in(self, listing: Listing) -> list[Name]:
-        """Those of them that a wildcard now takes, after a rename or a detach."""
+    def slipping_in(self, listing: Listing, followed: Iterable[Name]) -> list[Name]:
+        """Those of them that a wildcard now takes, after a rename or a detach.
+
+        One that takes the name of a followed table is meant to replace that.
+        """
         moved = (name for oid, root in self.kept_out.items() if (name := listing.roots.get(oid)) and str(name) != root)
         asked_for = [text for text, follow in self.rules if follow and _names_one(text)]
-        return [name for name in moved if self.verdict(name) and not matching(asked_for, [name])]
+        replaced = {str(name) for name in followed}
+        return [
+            name
+            for name in moved
+            if self.verdict(name) and str(name) not in replaced and not matching(asked_for, [name])
+        ]
 
     def reconfigured(self, patterns: Sequence[str]) -> Selection:
         """Only what changed in `--tables` counts, so that a restart does not undo `tables add` or `remove`."""

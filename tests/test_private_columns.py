@@ -276,3 +276,7 @@ def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
     }
     pipeline.change_tables("add", [f"{schema.name}.safe", f"{schema.name}.draft_2*"])
     assert followed() == {"masked", "open", "open_1", "final", "safe", "draft_2"}
+    schema.play("create table next (id int primary key); insert into next values (7)")
+    pipeline.change_tables("remove", [f"{schema.name}.next"])
+    schema.play("drop table final; alter table next rename to final")
+    assert "final" in followed() and schema.table("final")["rows"] == 1
