@@ -149,7 +149,7 @@ class Registry(Roster):
         self._take_if_sound(selection, patterns if section else ())
 
     def release(self, patterns: Sequence[str], section: Section, *, is_informed: bool) -> None:
-        """Ends the holds that these settings answer."""
+        """Ends the holds that these settings answer. Call it once they are taken."""
         roots = self._catalog.listing().roots if self.selection.holds else {}
         holds = tuple(
             hold
@@ -158,7 +158,6 @@ class Registry(Roster):
             or not hold.is_answered_by(patterns, roots[hold.oid], section, is_informed=is_informed)
         )
         self.selection = replace(self.selection, holds=holds)
-        self._catalog.forget()
 
     def set_paused(self, patterns: Sequence[str], paused: bool) -> None:
         before, named = self.selection.paused, {follower.table.id for follower in self.named(patterns)}

@@ -61,7 +61,7 @@ class TablePattern:
     def covers(self, other: TablePattern) -> bool:
         """Whether it plainly matches all that the other does."""
         found = None if other.whole else _PATTERN.fullmatch(other.text)
-        return bool(found and self.matches(unquoted(found[1] or "public"), unquoted(found[2])))
+        return bool(found and self.matches(*_names_in(found)))
 
 
 _ANY_TEXT = "(?s:.*)"
@@ -81,6 +81,10 @@ def split_name(text: str) -> tuple[str, str]:
     found = _PATTERN.fullmatch(text)
     if not found or any(re.match(r'[^"]*[*/]', part) for part in found.groups("")):
         raise ValueError(f'{text!r} is no table name; write schema.table, with odd names in "quotes"')
+    return _names_in(found)
+
+
+def _names_in(found: re.Match[str]) -> tuple[str, str]:
     return unquoted(found[1] or "public"), unquoted(found[2])
 
 

@@ -90,7 +90,7 @@ class Agent:
             kind.model_validate(body).carry_out(producer)
         except (UsageError, ValidationError) as error:
             refusal = str(bad_setting(error.errors()[0]) if isinstance(error, ValidationError) else error)
-            if body.get("settings"):  # the producer must see these while the request is open, to withhold new columns
+            if body.get("settings"):  # the producer must see these while the request is open, to hold new columns
                 producer.barrier(_BARRIER_SECONDS)
             log.warning("A request from SQL to %s %s is refused. %s", action, body["tables"][0], refusal)
             return refusal
