@@ -13,6 +13,7 @@ from producer.notes import HeapNotes, Notes
 from producer.paths import free_path, path_moves
 from producer.rulings import Place, Ruling
 from producer.selection import Selection
+from producer.source import Name
 from producer.topics import Topics, has_shrunk, table_config
 from schemas.columns import Shape
 from schemas.control import Cut, Position, Table
@@ -74,7 +75,11 @@ class Roster(ABC):
                 follower.renew("rows that entered its `where` were not yet read whole when the producer stopped")
 
     @property
-    def _places(self) -> dict[int, Place]:
+    def names(self) -> dict[int, Name]:
+        return {key: Name(each.table.oid, each.table.schema, each.table.name) for key, each in self.followers.items()}
+
+    @property
+    def places(self) -> dict[int, Place]:
         return {
             key: (each.table.path, each.table.policy.shard, each.notes.has_target)
             for key, each in self.followers.items()
@@ -122,7 +127,7 @@ class Roster(ABC):
             self.selection = replace(self.selection, owed_copies=owed - {key}, heirs=heirs)
             self.followers[key] = Follower(self._settings, self, table, start, notes, {})
 
-    def _leave(self, key: int, reason: str) -> None:
+    def leave(self, key: int, reason: str) -> None:
         follower = self.followers.pop(key)
         follower.copies.cancel_all()
         self.selection = replace(self.selection.after_leaving(follower.table), paused=self.selection.paused - {key})
@@ -145,7 +150,7 @@ class Roster(ABC):
     def _move(self, key: int, path: str, *, is_displaced: bool) -> None:
         follower = self.followers[key]
         if is_displaced and not self.selection.verdict(follower.source.root.name):
-            self._leave(key, "another table took its name")
+            self.leave(key, "another table took its name")
             return
         self.selection = self.selection.after_leaving(follower.table)
         follower.table = replace(follower.table, path=path)

@@ -99,6 +99,20 @@ class Selection:
         verdicts = (follow for text, follow in reversed(self.rules) if _parse(text).matches(table.schema, table.name))
         return next(verdicts, None)
 
+    def wanted(self, listing: Listing, followed: Collection[int]) -> set[int]:
+        verdicts = {oid: self.verdict(name) for oid, name in listing.roots.items()}
+        return {oid for oid, verdict in verdicts.items() if verdict or (verdict is None and oid in followed)}
+
+    def releasing(self, listing: Listing, patterns: Sequence[str], section: Section, *, is_informed: bool) -> Selection:
+        """Ends the holds that these settings answer."""
+        holds = tuple(
+            hold
+            for hold in self.holds
+            if hold.oid not in listing.roots
+            or not hold.is_answered_by(patterns, listing.roots[hold.oid], section, is_informed=is_informed)
+        )
+        return replace(self, holds=holds)
+
     def with_rules(self, patterns: Collection[str], follow: bool) -> Selection:
         """A wildcard undoes only the removals that cover it, since a narrower one may keep a table private."""
         rules = [rule for rule in self.rules if rule[0] not in patterns]

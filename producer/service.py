@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from producer.diagnosis import diagnose, is_stall, is_undecodable
+from producer.early_requests import FindRequests
 from producer.pins import Pinned, PinRequest
 from producer.postgres import StoppingError, connect
-from producer.registry import FindRequests, Registry
+from producer.registry import Registry
 from producer.reporting import table_status
 from producer.slot_origin import SlotOrigin
 from producer.stream import Command, Desk, Stream
@@ -148,22 +149,13 @@ class Producer:
         return int(self._command(action, seconds))
 
     def add(self, patterns: Sequence[str], seconds: float, section: Section, *, is_informed: bool) -> None:
-        def action(registry: Registry) -> None:
-            registry.choose(patterns, section, follow=True)
-            registry.release(patterns, section, is_informed=is_informed)
-
-        self._command(action, seconds)
+        self._command(lambda registry: registry.chooser.add(patterns, section, is_informed=is_informed), seconds)
 
     def remove(self, patterns: Sequence[str], seconds: float) -> None:
-        self._command(lambda registry: registry.choose(patterns, {}, follow=False), seconds)
+        self._command(lambda registry: registry.chooser.remove(patterns), seconds)
 
     def configure(self, patterns: Sequence[str], seconds: float, section: Section, unset: Collection[str]) -> None:
-        def action(registry: Registry) -> None:
-            registry.configure(patterns, section, unset)
-            if section:
-                registry.release(patterns, section, is_informed=True)
-
-        self._command(action, seconds)
+        self._command(lambda registry: registry.chooser.configure(patterns, section, unset, releases=True), seconds)
 
     def touch(self, patterns: Sequence[str], seconds: float, choice: Choice) -> dict[int, Touch]:
         """By the table's id. It returns once the rows are chosen; the stream then sends them."""

@@ -19,12 +19,13 @@ import numpy as np
 
 from producer.alignment import Aligner, View
 from producer.copy_rounds import CopyRounds
+from producer.early_requests import FindRequests
 from producer.layouts import Layouts
 from producer.mirror import Mirror
 from producer.pins import PinRequest, Pins
 from producer.progress import confirmable_lsn
 from producer.publishing import Publisher
-from producer.registry import FindRequests, Registry
+from producer.registry import Registry
 from producer.rereading import Rereader
 from producer.router import Router
 from producer.row_reader import RowReader

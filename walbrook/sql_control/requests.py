@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from producer.early_requests import Requests
 from producer.postgres import Connection
-from producer.registry import Requests
 from schemas.errors import UsageError
 from schemas.names import TablePattern, display_name
 from schemas.table_settings import ADDING_UP
