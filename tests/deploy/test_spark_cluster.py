@@ -32,7 +32,7 @@ def test_a_worker_is_killed_in_the_middle_of_a_batch(services, database, new_pip
         start("worker.Worker", "--cores", 1, "--memory", "1g", "--work-dir", tmp_path / name, master) for name in "ab"
     ]
     flags = ["--kafka", services.kafka, "--lake", pipeline.lake, "--name", pipeline.name, "--spark-memory", "1GB"]
-    options = f"spark.master={master},spark.ui.port={ui_port},spark.locality.wait=0"
+    options = f"spark.master={master},spark.ui.port={ui_port},spark.locality.wait=0,spark.ui.retainedStages=10000"
     line = walbrook("apply", *flags, "--spark-options", options, "--print-submit").stdout
     job = pipeline.spawn(shlex.split(line), environment)
     pipeline.assert_equal("public")
@@ -55,17 +55,22 @@ def test_a_worker_is_killed_in_the_middle_of_a_batch(services, database, new_pip
     os.killpg(workers[0].pid, signal.SIGSTOP)
     frozen = {folder.name for folder in (tmp_path / "a" / application["id"]).iterdir()}
 
-    def is_stuck():
-        database.run("update t set n = n + 1 where id % 7 = 0")
-        has_task = any(each["activeTasks"] for each in executors() if each["id"] in frozen)
-        return has_task and pipeline.status()["lag_seconds"] > 5
+    # Not the executor's counters: they miss a task whose end Spark reports after the executor's.
+    def frozen_tasks(status):
+        stages = api.get(f"/{application['id']}/stages", params={"details": True}).json()
+        tasks = [task for stage in stages for task in stage["tasks"].values()]
+        return {task["taskId"] for task in tasks if task["executorId"] in frozen and task["status"] == status}
 
-    eventually(is_stuck)
+    def stuck_tasks():
+        database.run("update t set n = n + 1 where id % 7 = 0")
+        return pipeline.status()["lag_seconds"] > 5 and frozen_tasks("RUNNING")
+
+    eventually(stuck_tasks)
     os.killpg(workers[0].pid, signal.SIGKILL)
     database.run("delete from t where id % 5 = 0")
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
     assert job.poll() is None
-    eventually(lambda: [each["failedTasks"] > 0 for each in executors() if not each["isActive"]] == [True])
+    eventually(lambda: frozen_tasks("FAILED"))
 
 
 def test_the_line_holds_no_secret(tmp_path):
