@@ -40,6 +40,7 @@ class _Listed:
     schema_oid: int
     parent: int | None
     attached_by: str | None
+    columns: list[str] | None  # of a partitioned root
 
 
 class Catalog:
@@ -74,6 +75,7 @@ class Catalog:
                 {oid: each.name for oid, each in listed.items() if each.parent is None and each.kind != "f"},
                 {oid: line[-1].name.oid for oid, line in lines.items()},
                 {line[0].name: line[-1].name for line in lines.values() if len(line) > 1},
+                {oid: frozenset(each.columns) for oid, each in listed.items() if each.columns},
                 [name for (name,) in self._rows(catalog_sql.SCHEMAS)],
                 self._read_publication(),
             )

@@ -6,7 +6,9 @@ OUR_COMMENT = "Made by Walbrook"
 _USER_TABLE = "relkind in ('r', 'p', 'f') and relpersistence <> 't'"
 
 LISTING = f"""
-select c.oid, n.nspname, c.relname, c.relkind::text, c.relnamespace, i.inhparent, i.xmin::text
+select c.oid, n.nspname, c.relname, c.relkind::text, c.relnamespace, i.inhparent, i.xmin::text,
+       case when relkind = 'p' and i.inhparent is null then array(
+           select attname::text from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped) end
 from pg_class c
 join pg_namespace n on n.oid = c.relnamespace
 left join pg_inherits i on c.relispartition and i.inhrelid = c.oid and not i.inhdetachpending

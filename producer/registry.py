@@ -13,6 +13,7 @@ from producer.early_requests import EarlyRequests, FindRequests
 from producer.follower import Follower
 from producer.holds import fault_of
 from producer.postgres import Connection, StoppingError, barrier, codec_of
+from producer.private_tables import noting_private, without_lookalikes, without_moved
 from producer.publishing import Change, plan_changes
 from producer.roster import Roster
 from producer.rules import Bindings
@@ -141,11 +142,7 @@ class Registry(Roster):
                 raise StoppingError
 
     def _wanted(self, listing: Listing) -> Collection[int]:
-        for name in self.selection.slipping_in(listing, self.names.values()):
-            origin = self.selection.kept_out[name.oid]
-            log.warning("%s stays out, since it comes from %s and may be private: `tables add` takes it.", name, origin)
-            self.selection = self.selection.with_rules([str(name)], False)
-        self.selection = self.selection.with_publication(listing)
+        self.selection = without_moved(self.selection, listing, self.names.values()).with_publication(listing)
         return self.selection.wanted(listing, self.followers) - self._early_requests.unwanted(listing)
 
     def _observe(self, reading: Reading) -> None:
@@ -155,6 +152,9 @@ class Registry(Roster):
             cause = f"The {what} was dropped"
             raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
         rulings = self.judge.rule_on(reading, self.selection, self.places)
+        self.selection = without_lookalikes(self.selection, reading, rulings.values(), self.names.values())
+        wanted = self.selection.wanted(listing, self.followers)
+        rulings = {key: ruling for key, ruling in rulings.items() if ruling.source.root.name.oid in wanted}
         self._keep_bindings(listing, rulings.values())
         for key, ruling in rulings.items():
             if holds := [hold for hold in self.selection.holds if hold.oid == ruling.source.root.name.oid]:
@@ -187,8 +187,7 @@ class Registry(Roster):
             self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         published = self.selection.published.intersection(listing.publication.rows)
-        private = {each.source.root.name.oid for each in rulings.values() if _keeps_something_back(each)}
-        self.selection = replace(self.selection, published=published | added).keeping_out(listing, private)
+        self.selection = noting_private(replace(self.selection, published=published | added), reading, rulings.values())
         self._keep_spare()
 
     def _keep_spare(self) -> None:
@@ -210,10 +209,6 @@ def _was_unpublished(follower: Follower, ruling: Ruling, listing: Listing) -> bo
         return False
     same_publication = all((was.membership or "").startswith(f"{publication.oid}:") for was, _ in known)
     return same_publication and not any(now.membership for _, now in known)
-
-
-def _keeps_something_back(ruling: Ruling) -> bool:
-    return bool(ruling.policy.hidden or ruling.settings.hash or ruling.settings.where or ruling.fault)
 
 
 def _require_alike(ours: Ruling, theirs: Ruling | None, heir: str) -> None:

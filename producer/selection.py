@@ -23,6 +23,17 @@ _parse = cache(TablePattern.parse)
 
 
 @dataclass(frozen=True)
+class Mould:
+    """What tells the partitions of a private table, where they stand alone."""
+
+    name: str
+    schemas: frozenset[str]  # its own, and its partitions'
+    columns: frozenset[str]
+    secrets: frozenset[str]  # what its rules keep back
+    known: frozenset[int]  # the tables with these columns that were there already, and their partitions
+
+
+@dataclass(frozen=True)
 class Selection:
     configured: tuple[str, ...] = ()  # `--tables` at the last start
     rules: tuple[tuple[str, bool], ...] = ()  # the last pattern that matches a table says whether to follow it
@@ -36,6 +47,7 @@ class Selection:
     holds: tuple[Hold, ...] = ()
     # By OID, what a wildcard must not take under another name, with the name of its root.
     kept_out: dict[int, str] = field(default_factory=dict)
+    moulds: dict[int, Mould] = field(default_factory=dict)  # by OID
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
@@ -60,7 +72,7 @@ class Selection:
 
     def without_oids(self) -> Selection:
         """For another database, where rules can go only by their names."""
-        return replace(self.after_drop(), bindings={}, holds=(), kept_out={})
+        return replace(self.after_drop(), bindings={}, holds=(), kept_out={}, moulds={})
 
     @property
     def sections(self) -> list[tuple[str, Section]]:
@@ -118,37 +130,11 @@ class Selection:
         rules = [rule for rule in self.rules if rule[0] not in patterns]
         for pattern in patterns:
             place = len(rules)
-            if follow and not _names_one(pattern):
+            if follow and not names_one(pattern):
                 removals = ((n, _parse(text)) for n, (text, follows) in enumerate(rules, 1) if not follows)
                 place = max((n for n, removal in removals if removal.covers(_parse(pattern))), default=0)
             rules.insert(place, (pattern, follow))
         return replace(self, rules=tuple(rules))
-
-    def keeping_out(self, listing: Listing, private: Collection[int]) -> Selection:
-        """Notes the tables that are left out by name, and the partitions of those and of the `private` ones."""
-        patterns = (*self.excluded, *(text for text, follow in self.rules if not follow))
-        named = matching(filter(_names_one, patterns), listing.roots.values())
-        removed = {name.oid for name in named if not self.verdict(name)}
-        kept_out = {
-            oid: str(listing.roots[root])
-            for oid, root in listing.root_of.items()
-            if root in removed or (root in private and oid != root)
-        }
-        return replace(self, kept_out=kept_out)
-
-    def slipping_in(self, listing: Listing, followed: Iterable[Name]) -> list[Name]:
-        """Those of them that a wildcard now takes, after a rename or a detach.
-
-        One that takes the name of a followed table is meant to replace that.
-        """
-        moved = (name for oid, root in self.kept_out.items() if (name := listing.roots.get(oid)) and str(name) != root)
-        asked_for = [text for text, follow in self.rules if follow and _names_one(text)]
-        replaced = {str(name) for name in followed}
-        return [
-            name
-            for name in moved
-            if self.verdict(name) and str(name) not in replaced and not matching(asked_for, [name])
-        ]
 
     def reconfigured(self, patterns: Sequence[str]) -> Selection:
         """Only what changed in `--tables` counts, so that a restart does not undo `tables add` or `remove`."""
@@ -168,7 +154,7 @@ class Selection:
         return replace(self, seen_rows=frozenset(rows.values())).with_rules(names, True)
 
 
-def _names_one(text: str) -> bool:
+def names_one(text: str) -> bool:
     pattern = _parse(text)
     return not pattern.is_wildcard if pattern.whole else pattern.is_exact
 

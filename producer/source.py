@@ -137,6 +137,7 @@ class Listing:
     roots: dict[int, Name]
     root_of: dict[int, int]  # for roots and partitions alike
     partitions: dict[Name, Name]  # the root of each
+    partitioned: dict[int, frozenset[str]]  # the roots that are, with their columns
     schemas: list[str]
     publication: Publication | None
 

@@ -280,3 +280,52 @@ def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
     pipeline.change_tables("remove", [f"{schema.name}.next"])
     schema.play("drop table final; alter table next rename to final")
     assert "final" in followed() and schema.table("final")["rows"] == 1
+
+
+@pytest.mark.parametrize("capture", ["logical", "trigger"])
+def test_partitions_that_come_and_go_while_it_is_stopped_stay_out(services, database, new_pipeline, capture):
+    parted = """create table {0} (id int primary key, {0}_secret text, note text) partition by list (id);
+                create table {0}_rest partition of {0} default;"""
+    parents = ("excluded", "hashed", "filtered", "removed", "dropped", "widened", "narrowed", "moved", "open")
+    database.run("".join(map(parted.format, parents)) + "create table excluded_old (like excluded including all)")
+    database.run("create schema parts; create schema tenant; alter table moved_rest set schema parts")
+    pipeline = new_pipeline("*.*", "--capture", capture, "--hash-key", "sixteen characters").start("produce")
+    for parent in ("excluded", "dropped", "widened", "narrowed", "moved"):
+        pipeline.must("tables", "set", parent, "--exclude", f"{parent}_secret")
+    pipeline.must("tables", "set", "hashed", "--hash", "hashed_secret")
+    pipeline.must("tables", "set", "filtered", "--where", "id > 5")
+    pipeline.must("tables", "set", "public.excluded_shard*", "--exclude", "excluded_secret")
+    pipeline.must("tables", "remove", "removed")
+    before = set(pipeline.tables())
+    pipeline.stop()
+
+    for parent in parents:
+        name = f"{'parts' if parent == 'moved' else 'public'}.{parent}_1"
+        database.run(
+            f"""create table {name} partition of {parent} for values in (1); insert into {parent} values (1, 'x');
+                alter table {parent} detach partition {name}"""
+        )
+    database.run(
+        """drop table dropped; alter table widened add later int; alter table narrowed drop note;
+           alter table hashed_1 add archived_at date; create table excluded_shard (like excluded including all);
+           create table tenant.excluded (like excluded including all); create table other (id int primary key)"""
+    )
+    new = {("public", "open_1"), ("public", "excluded_shard"), ("public", "other"), ("tenant", "excluded")}
+    assert set(pipeline.start("produce").tables()) == before - {("public", "dropped")} | new
+    assert "public.hashed_1 stays out, since it has the columns of public.hashed" in pipeline.log.read_text()
+    pipeline.must("tables", "add", "filtered_1")
+    assert ("public", "filtered_1") in pipeline.tables()
+
+    # With no memory of which tables it followed, the older table of the same columns is still no suspect.
+    pipeline.stop()
+    Topics(kafka := Cluster(services.kafka)).delete([control_topic(pipeline.name)])
+    eventually(lambda: control_topic(pipeline.name) not in list_topics(kafka))
+    assert {name for _, name in pipeline.start("produce").tables()} & {"excluded_old", "excluded_1"} == {"excluded_old"}
+
+
+def test_a_table_that_is_filled_to_be_attached_flows_only_through_its_private_parent(schema):
+    schema.begin_with("create table t (id int primary key, secret text) partition by list (id)", exclude=["secret"])
+    schema.assert_verified("create table t_1 (like t including all); insert into t_1 values (1, 'x')")
+    assert (schema.name, "t_1") not in schema.pipeline.tables() and not schema.path("t_1").exists()
+    schema.assert_verified("alter table t attach partition t_1 for values in (1)")
+    assert schema.lake("select id from t") == [(1,)]
