@@ -35,16 +35,16 @@ class EarlyRequests:
         self._catalog = catalog
         self._chooser = chooser
         self._taken: set[int] = set()
-        self._removals: set[str] = set()
+        self.removals: set[str] = set()
 
     def unwanted(self, listing: Listing) -> set[int]:
         """The tables that must not join, since their removal waits."""
-        return {name.oid for name in matching(self._removals, listing.roots.values())} - self._roster.followers.keys()
+        return {name.oid for name in matching(self.removals, listing.roots.values())} - self._roster.followers.keys()
 
     def take(self, requests: Requests) -> bool:
         """Whether the catalog must be read again."""
-        if requests.removals != self._removals:
-            self._removals = requests.removals
+        if requests.removals != self.removals:
+            self.removals = requests.removals
             self._catalog.forget()
             return True
         earlier, self._taken = self._taken, self._taken.intersection(requests.settings)

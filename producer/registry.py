@@ -8,15 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from producer.bindings import Bindings
 from producer.choosing import Chooser
 from producer.early_requests import EarlyRequests, FindRequests
 from producer.follower import Follower
 from producer.holds import fault_of
+from producer.legacies import legacies_after
 from producer.postgres import Connection, StoppingError, barrier, codec_of
-from producer.private_tables import noting_private, without_lookalikes, without_moved
+from producer.private_tables import PrivateTables
 from producer.publishing import Change, plan_changes
 from producer.roster import Roster
-from producer.rules import Bindings
 from producer.rulings import Judge, Ruling
 from producer.selection import matching
 from producer.source import Listing, Reading
@@ -142,7 +143,7 @@ class Registry(Roster):
                 raise StoppingError
 
     def _wanted(self, listing: Listing) -> Collection[int]:
-        self.selection = without_moved(self.selection, listing, self.names.values()).with_publication(listing)
+        self.selection = self.selection.with_publication(listing)
         return self.selection.wanted(listing, self.followers) - self._early_requests.unwanted(listing)
 
     def _observe(self, reading: Reading) -> None:
@@ -151,14 +152,7 @@ class Registry(Roster):
             what = "queue" if self._settings.by_triggers else f"publication {self._settings.publication_name}"
             cause = f"The {what} was dropped"
             raise Problem(Code.STREAM_BROKEN, cause, "nothing; it is made again, and every table copied.").error()
-        rulings = self.judge.rule_on(reading, self.selection, self.places)
-        self.selection = without_lookalikes(self.selection, reading, rulings.values(), self.names.values())
-        wanted = self.selection.wanted(listing, self.followers)
-        rulings = {key: ruling for key, ruling in rulings.items() if ruling.source.root.name.oid in wanted}
-        self._keep_bindings(listing, rulings.values())
-        for key, ruling in rulings.items():
-            if holds := [hold for hold in self.selection.holds if hold.oid == ruling.source.root.name.oid]:
-                rulings[key] = ruling.refused(fault_of(holds, str(ruling)))
+        rulings = self._rule_on(reading)
         for key in self.followers.keys() - rulings.keys():
             is_there = self.followers[key].table.oid in listing.roots
             self.leave(key, "it was removed" if is_there else "it was dropped, or became a partition")
@@ -187,8 +181,26 @@ class Registry(Roster):
             self.changes = plan_changes(listing, self.followers.values(), self.selection.published)
         added = {change.relation.oid for change in self.changes if change.relation and change.adds}
         published = self.selection.published.intersection(listing.publication.rows)
-        self.selection = noting_private(replace(self.selection, published=published | added), reading, rulings.values())
+        self.selection = replace(self.selection, published=published | added)
+        self.selection = self._private_tables(reading, rulings).noted(self.followers.values())
         self._keep_spare()
+
+    def _rule_on(self, reading: Reading) -> dict[int, Ruling]:
+        """Without the tables that must stay out."""
+        legacies = legacies_after(reading, self.selection.bindings, self.selection.legacies)
+        self.selection = replace(self.selection, legacies=legacies)
+        rulings = self.judge.rule_on(reading, self.selection, self.places)
+        suspects = self._private_tables(reading, rulings).suspects(self.followers.values())
+        self.selection = replace(self.selection, suspects=suspects)
+        rulings = {key: ruling for key, ruling in rulings.items() if ruling.source.root.name.oid not in suspects}
+        self._keep_bindings(reading.listing, rulings.values())
+        for key, ruling in rulings.items():
+            if holds := [hold for hold in self.selection.holds if hold.oid == ruling.source.root.name.oid]:
+                rulings[key] = ruling.refused(fault_of(holds, str(ruling)))
+        return rulings
+
+    def _private_tables(self, reading: Reading, rulings: dict[int, Ruling]) -> PrivateTables:
+        return PrivateTables(self.selection, reading, rulings.values(), self._early_requests.removals)
 
     def _keep_spare(self) -> None:
         if (spare := spare_of(self.selection)) != self._spared:

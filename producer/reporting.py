@@ -14,11 +14,13 @@ from schemas.status import CopyStatus, ProblemStatus, TableStatus, TouchStatus
 
 
 @lru_cache
-def overrides(stored: bytes | None) -> tuple[list[str], list[str]]:
-    """The patterns that were added to the configured tables, and removed from them."""
+def overrides(stored: bytes | None) -> tuple[list[str], list[str], dict[str, str]]:
+    """The patterns that were added to the configured tables and removed from them, and why other tables stay out."""
     selection = load_record(Selection, stored) if stored else Selection()
     added = [text for text, follow in selection.rules if follow and text not in selection.configured]
-    return added, [text for text, follow in selection.rules if not follow]
+    removed = [text for text, follow in selection.rules if not follow]
+    suspects = (each for each in selection.suspects.values() if each.name not in removed)
+    return added, removed, dict(sorted((each.name, each.advice) for each in suspects))
 
 
 def oldest_queued(table: Table, control: ControlState) -> Arrival | None:

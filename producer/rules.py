@@ -4,24 +4,14 @@ Settings follow a table, and rules a column, through renames: each stays bound t
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from producer.bindings import Bindings, FullName
+from producer.legacies import Legacy
 from producer.source import Heap
-from schemas.names import TablePattern, parse_regex
+from schemas.names import TablePattern, display_name, parse_regex
 from schemas.settings import Settings
 from schemas.table_settings import PRIVACY, Section, TableSettings, by_branch, merged
-
-type FullName = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Bindings:
-    """Of one source table."""
-
-    names: tuple[FullName, ...] = ()  # those under which it has had settings, the newest last
-    columns: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name, the attnums that have had it in turn
-    regexes: dict[str, frozenset[int]] = field(default_factory=dict)
-    conditions: dict[str, dict[str, int]] = field(default_factory=dict)  # by the text of a `where`, its names' attnums
 
 
 def named_columns(settings: TableSettings) -> Iterable[str]:
@@ -65,7 +55,10 @@ class Rules:
 
 
 class Rulebook:
-    def __init__(self, settings: Settings, sections: Iterable[tuple[str, Section]]) -> None:
+    def __init__(
+        self, settings: Settings, sections: Iterable[tuple[str, Section]], legacies: Mapping[str, Legacy]
+    ) -> None:
+        self._legacies = legacies
         self._regexes = (*settings.include_columns, *settings.exclude_columns)
         self._sections = [(TablePattern.parse(text), section) for text, section in sections]
 
@@ -75,6 +68,8 @@ class Rulebook:
     def rules_of(self, root: Heap, earlier: Bindings, taken: Collection[FullName]) -> Rules:
         """`taken` are the present names of all tables. One that has passed to another leaves only privacy behind."""
         name = root.name.schema, root.name.name
+        if name not in earlier.names and (legacy := self._legacies.get(display_name(*name))):
+            earlier = legacy.passed_to(root, earlier)
         names = [*(each for each in earlier.names if each != name), name]
         names = [each for each in names if self._regexes or self._matching(each)]
         lost = {each for each in names if each != name and each in taken}

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from producer.bindings import Bindings
 from producer.conditions import Condition, parse_condition
 from producer.postgres import Connection
-from producer.rules import Bindings, Rulebook, Rules, named_columns
+from producer.rules import Rulebook, Rules, named_columns
 from producer.selection import Selection, matching, require_match
 from producer.shaping import ShapeBuilder
 from producer.source import Reading, SourceTable
@@ -65,7 +66,7 @@ class Judge:
 
     def rule_on(self, reading: Reading, selection: Selection, places: Mapping[int, Place]) -> dict[int, Ruling]:
         """By the tables' ids. `places` are those that they have now, which no other table can take from them."""
-        info, rulebook = self._connection.info, Rulebook(self._settings, selection.sections)
+        info, rulebook = self._connection.info, Rulebook(self._settings, selection.sections, selection.legacies)
         access = Access(info.user, info.server_version, reading.listing.publication, self._settings.by_triggers)
         taken, rulings = {(name.schema, name.name) for name in reading.listing.roots.values()}, {}
         for oid, table in reading.tables.items():

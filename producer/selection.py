@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from producer.bindings import Bindings
 from producer.holds import Hold
-from producer.rules import Bindings
+from producer.legacies import Legacy
 from producer.source import Listing, Name
 from schemas.control import Table
 from schemas.control_state import ControlState, load_record
@@ -24,13 +25,28 @@ _parse = cache(TablePattern.parse)
 
 @dataclass(frozen=True)
 class Mould:
-    """What tells the partitions of a private table, where they stand alone."""
+    """What tells the rows of a private table where they stand under another name."""
+
+    name: Name
+    columns: frozenset[str]
+    secrets: frozenset[str]  # what its rules keep back, such as "hash email"
+
+    @property
+    def hides_columns(self) -> bool:
+        return not all(secret.startswith("where ") for secret in self.secrets)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A table that a wildcard matches, and that stays out until its own rules keep back these secrets."""
 
     name: str
-    schemas: frozenset[str]  # its own, and its partitions'
-    columns: frozenset[str]
-    secrets: frozenset[str]  # what its rules keep back
-    known: frozenset[int]  # the tables with these columns that were there already, and their partitions
+    reason: str
+    secrets: frozenset[str]
+
+    @property
+    def advice(self) -> str:
+        return f"It {self.reason}, whose rules do not reach it: `tables add` takes it, with the rules that you give."
 
 
 @dataclass(frozen=True)
@@ -47,12 +63,15 @@ class Selection:
     holds: tuple[Hold, ...] = ()
     # By OID, what a wildcard must not take under another name, with the name of its root.
     kept_out: dict[int, str] = field(default_factory=dict)
-    moulds: dict[int, Mould] = field(default_factory=dict)  # by OID
+    moulds: dict[int, Mould] = field(default_factory=dict)  # of the partitioned tables, by OID
+    suspects: dict[int, Suspect] = field(default_factory=dict)  # by OID
+    followed: frozenset[int] = frozenset()  # by OID. They are no suspects when the pipeline starts over
     owed_copies: frozenset[int] = frozenset()  # tables that a reset cut off, which `copy = false` must not empty
     heirs: dict[int, str] = field(default_factory=dict)  # the `Table.heir_of` of those
     configured_sections: dict[str, Section] = field(default_factory=dict)  # `[table]` at the last start
     changed_sections: dict[str, Section] = field(default_factory=dict)  # by `tables set`
     bindings: dict[int, Bindings] = field(default_factory=dict)  # by OID. They outlast a table's time in the pipeline
+    legacies: dict[str, Legacy] = field(default_factory=dict)  # by table name
     bounded_topics: frozenset[str] = frozenset()  # whose retention was set for `erase_within`
     owner: str | None = None  # the `Pipeline.owner` in whose database these OIDs hold
 
@@ -72,7 +91,9 @@ class Selection:
 
     def without_oids(self) -> Selection:
         """For another database, where rules can go only by their names."""
-        return replace(self.after_drop(), bindings={}, holds=(), kept_out={}, moulds={})
+        return replace(
+            self.after_drop(), bindings={}, holds=(), kept_out={}, moulds={}, suspects={}, followed=frozenset()
+        )
 
     @property
     def sections(self) -> list[tuple[str, Section]]:

@@ -141,6 +141,9 @@ class PipelineStatus(BaseModel):
     problem: ProblemStatus | None = Field(description="That fault in fields.")
     added_tables: list[str] = Field(description="What was added or moved here, besides the tables of its settings.")
     removed_tables: list[str] = Field(description="What was removed or moved away, whatever its settings say.")
+    withheld_tables: dict[str, str] = Field(
+        description="What a wildcard leaves out as perhaps private, with the cause."
+    )
     tables: list[TableStatus] = Field(description="Its tables.")
 
 

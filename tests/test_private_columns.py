@@ -253,8 +253,14 @@ def test_in_another_database_the_rules_of_a_dropped_pipeline_go_by_name(services
     assert [column.name for column in table.shape.columns] == ["id", "shown"]
 
 
+def withheld(schema):
+    schema.pipeline.wait()
+    names = (name.split(".") for name in schema.pipeline.status()["withheld_tables"])
+    return {name for owner, name in names if owner == schema.name}
+
+
 def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
-    parted = """create table {0} (id int primary key, s text) partition by list (id);
+    parted = """create table {0} (id int primary key, hush text) partition by list (id);
                 create table {0}_1 partition of {0} for values in (1); create table {0}_2 partition of {0} default;"""
     schema.begin("create table vault (id int primary key);" + "".join(map(parted.format, ("gone", "masked", "open"))))
     pipeline = schema.pipeline
@@ -264,16 +270,14 @@ def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
         return {name for owner, name in pipeline.tables() if owner == schema.name}
 
     pipeline.change_tables("remove", [f"{schema.name}.{name}" for name in ("vault", "gone", "draft_*")])
-    schema.configure("masked", exclude=["s"])
+    schema.configure("masked", exclude=["hush"])
     schema.play("create table draft_1 (id int primary key); create table draft_2 (id int primary key)")
     pipeline.change_tables("add", [f"{schema.name}.*"])
     assert followed() == {"masked", "open"}
     schema.play("alter table vault rename to safe; alter table draft_1 rename to final")
     schema.play(";".join(f"alter table {name} detach partition {name}_1" for name in ("gone", "masked", "open")))
     assert followed() == {"masked", "open", "open_1", "final"}
-    assert {f"{schema.name}.{name}" for name in ("safe", "gone_1", "masked_1")} <= {
-        *pipeline.status()["removed_tables"]
-    }
+    assert withheld(schema) == {"safe", "gone_1", "masked_1"}
     pipeline.change_tables("add", [f"{schema.name}.safe", f"{schema.name}.draft_2*"])
     assert followed() == {"masked", "open", "open_1", "final", "safe", "draft_2"}
     schema.play("create table next (id int primary key); insert into next values (7)")
@@ -286,46 +290,93 @@ def test_no_wildcard_rename_or_detach_brings_in_what_was_kept_out(schema):
 def test_partitions_that_come_and_go_while_it_is_stopped_stay_out(services, database, new_pipeline, capture):
     parted = """create table {0} (id int primary key, {0}_secret text, note text) partition by list (id);
                 create table {0}_rest partition of {0} default;"""
-    parents = ("excluded", "hashed", "filtered", "removed", "dropped", "widened", "narrowed", "moved", "open")
-    database.run("".join(map(parted.format, parents)) + "create table excluded_old (like excluded including all)")
-    database.run("create schema parts; create schema tenant; alter table moved_rest set schema parts")
-    pipeline = new_pipeline("*.*", "--capture", capture, "--hash-key", "sixteen characters").start("produce")
-    for parent in ("excluded", "dropped", "widened", "narrowed", "moved"):
+    early = ("excluded", "hashed", "filtered", "removed", "dropped", "widened", "narrowed", "open", "tightened")
+    database.run("".join(map(parted.format, early)) + "create table excluded_old (like excluded including all)")
+    database.run("create schema archive; create schema tenant")
+    pipeline = new_pipeline("*.*", "--capture", capture, "--hash-key", "sixteen characters")
+    assert walbrook("sql", "install", "--source", database.dsn).returncode == 0
+    pipeline.start("produce")
+    for parent in ("excluded", "dropped", "widened", "narrowed"):
         pipeline.must("tables", "set", parent, "--exclude", f"{parent}_secret")
     pipeline.must("tables", "set", "hashed", "--hash", "hashed_secret")
     pipeline.must("tables", "set", "filtered", "--where", "id > 5")
-    pipeline.must("tables", "set", "public.excluded_shard*", "--exclude", "excluded_secret")
+    pipeline.must("tables", "set", "public.excluded_shard*", "--hash", "excluded_secret")
     pipeline.must("tables", "remove", "removed")
+    eventually(lambda: pipeline.tables()["public", "tightened"]["copies"])
     before = set(pipeline.tables())
     pipeline.stop()
 
-    for parent in parents:
-        name = f"{'parts' if parent == 'moved' else 'public'}.{parent}_1"
+    late = ("born_private", "born_removed")
+    database.run("".join(map(parted.format, late)) + "select walbrook.remove_table('born_removed')")
+    for parent in ("born_private", "tightened"):
+        database.run(f"""select walbrook.add_table('{parent}', '{{"exclude": ["{parent}_secret"]}}')""")
+    for parent in (*early, *late):
         database.run(
-            f"""create table {name} partition of {parent} for values in (1); insert into {parent} values (1, 'x');
-                alter table {parent} detach partition {name}"""
+            f"""create table {parent}_1 partition of {parent} for values in (1); insert into {parent} values (1, 'x');
+                alter table {parent} detach partition {parent}_1"""
         )
     database.run(
         """drop table dropped; alter table widened add later int; alter table narrowed drop note;
-           alter table hashed_1 add archived_at date; create table excluded_shard (like excluded including all);
-           create table tenant.excluded (like excluded including all); create table other (id int primary key)"""
+           alter table hashed_1 add archived_at date; alter table excluded_1 set schema archive;
+           alter table tightened detach partition tightened_rest; alter table tightened_rest drop note;
+           create table excluded_shard (like excluded including all);
+           create table tenant.excluded (like excluded including all);
+           create table tenant.filtered (like filtered including all);
+           create table tenant.filtered_log (like filtered including all);
+           create table wider (like removed including all, more int)"""
     )
-    new = {("public", "open_1"), ("public", "excluded_shard"), ("public", "other"), ("tenant", "excluded")}
+    new = {("public", name) for name in ("open_1", "excluded_shard", "wider", "born_private")}
+    new |= {("tenant", name) for name in ("excluded", "filtered", "filtered_log")}
     assert set(pipeline.start("produce").tables()) == before - {("public", "dropped")} | new
-    assert "public.hashed_1 stays out, since it has the columns of public.hashed" in pipeline.log.read_text()
+    assert "public.hashed_1 stays out. It has the columns of public.hashed" in pipeline.cli("status").stdout
     pipeline.must("tables", "add", "filtered_1")
     assert ("public", "filtered_1") in pipeline.tables()
 
-    # With no memory of which tables it followed, the older table of the same columns is still no suspect.
+    # The older table of the same columns is no suspect after a fresh start.
     pipeline.stop()
     Topics(kafka := Cluster(services.kafka)).delete([control_topic(pipeline.name)])
     eventually(lambda: control_topic(pipeline.name) not in list_topics(kafka))
-    assert {name for _, name in pipeline.start("produce").tables()} & {"excluded_old", "excluded_1"} == {"excluded_old"}
+    assert {name for _, name in pipeline.start("produce").tables()} & {"excluded_old", "dropped_1"} == {"excluded_old"}
 
 
-def test_a_table_that_is_filled_to_be_attached_flows_only_through_its_private_parent(schema):
-    schema.begin_with("create table t (id int primary key, secret text) partition by list (id)", exclude=["secret"])
-    schema.assert_verified("create table t_1 (like t including all); insert into t_1 values (1, 'x')")
-    assert (schema.name, "t_1") not in schema.pipeline.tables() and not schema.path("t_1").exists()
-    schema.assert_verified("alter table t attach partition t_1 for values in (1)")
-    assert schema.lake("select id from t") == [(1,)]
+def test_a_table_with_a_private_ones_columns_is_withheld_for_as_long_as_that_is_needed(schema):
+    schema.begin_with(
+        """create table t (id int primary key, secret text) partition by list (id);
+           create table t_1 (like t including all); insert into t_1 values (1, 'x')""",
+        exclude=["secret"],
+    )
+    schema.play("create table plain (id int primary key, pin text); insert into plain values (1, 'x')")
+    schema.configure("plain", hash=["pin"])
+    schema.play("create table backup (like plain including all); create table scratch (like plain including all)")
+    assert withheld(schema) == {"t_1", "backup", "scratch"} and not schema.path("t_1").exists()
+    schema.configure("backup", hash=["pin"])
+    schema.assert_verified(
+        """alter table t attach partition t_1 for values in (1); insert into backup table plain;
+           drop table scratch; create table scratch (n int primary key)"""
+    )
+    assert not withheld(schema) and schema.table("scratch")
+    assert schema.lake("select id from t") == [(1,)] and schema.lake("select pin from t", "backup") == [(hashed("x"),)]
+
+
+@pytest.mark.parametrize("is_dropped_first", [False, True])
+def test_the_next_table_of_a_name_keeps_renamed_columns_private(schema, is_dropped_first):
+    schema.begin_with(
+        """create table t (id int primary key, ssn text, mail text, region text);
+           insert into t values (1, 'clear', 'a', 'nz'), (2, 'clear', 'b', 'uk')""",
+        exclude=["ssn"],
+        hash=["mail"],
+        where="region = 'nz'",
+    )
+    schema.assert_verified(
+        """alter table t rename ssn to old_ssn; alter table t add ssn text; alter table t rename mail to email;
+           alter table t rename region to country"""
+    )
+    schema.play(
+        f"""begin; create table t_new (ssn text, old_ssn text, country text, email text, id int primary key);
+            insert into t_new select ssn, old_ssn, country, email, id from t;
+            {"drop table t" if is_dropped_first else ""}; commit"""
+    )
+    assert withheld(schema) == {"t_new"}
+    schema.assert_verified("begin; drop table if exists t; alter table t_new rename to t; commit")
+    assert schema.lake("select * from t") == [("nz", hashed("a"), 1, None)]
+    assert not schema.path("t_new").exists()

@@ -42,6 +42,8 @@ def _show(pipeline: PipelineStatus) -> None:
     for verb, patterns in (("Added to", pipeline.added_tables), ("Removed from", pipeline.removed_tables)):
         if patterns:
             print(printable(f"{verb} the tables of its settings: {', '.join(patterns)}"))
+    for name, advice in pipeline.withheld_tables.items():
+        print(printable(f"{name} stays out. {advice}"))
     table_console().print(status_table(pipeline.tables))
     for table in pipeline.tables:
         is_copied_again = table.copies > (table.state in (TableState.STREAMING, TableState.CATCHUP, TableState.PAUSED))

@@ -151,7 +151,7 @@ class Pipeline:
             self.meter.complete(table_status(self.settings, table, control), control, retentions.get(table.topic))
             for table in sorted(control.tables.values(), key=lambda table: (table.schema, table.name))
         ]
-        added, removed = overrides(control.private.get("selection"))
+        added, removed, withheld = overrides(control.private.get("selection"))
         flushed = control.cut.lsn if control.cut else None
         written, confirmed = live.positions if live else (flushed, wal.confirmed if wal else None)
         return PipelineStatus(
@@ -176,6 +176,7 @@ class Pipeline:
             problem=ProblemStatus.of(problem),
             added_tables=added,
             removed_tables=removed,
+            withheld_tables=withheld,
             tables=tables,
         )
 

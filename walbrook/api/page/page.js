@@ -96,11 +96,14 @@ function fillTable(body, table, pipeline) {
 const queueText = ({ queue_depth: depth, queue_age_seconds: age }) =>
   depth ? `Keys queued in the source: ${count(depth)}, the oldest for ${duration(age)}.` : "";
 
+const withheldText = ({ withheld_tables: tables }) =>
+  Object.keys(tables).length ? `Withheld, as they may be private: ${Object.keys(tables).join(", ")}.` : "";
+
 function fillPipeline(section, pipeline) {
   show(section, {
     name: pipeline.name,
     state: pipeline.state,
-    note: problemText(pipeline) || pipeline.waiting || queueText(pipeline),
+    note: problemText(pipeline) || pipeline.waiting || `${queueText(pipeline)} ${withheldText(pipeline)}`.trim(),
     lag: duration(pipeline.lag_seconds),
     held: size(pipeline.held_wal_bytes),
     unread: size(pipeline.unread_wal_bytes),
