@@ -106,6 +106,9 @@ class Registry(Roster):
         names = self.names
         for pattern in patterns:
             if not matching([pattern], names.values()):
+                for suspect in self.selection.suspects.values():
+                    if matching([pattern], [suspect.name]):
+                        raise UsageError(f"{suspect.name} stays out. {suspect.advice}")
                 remedy = did_you_mean(pattern, map(str, names.values()), "`walbrook status` lists them.")
                 raise UsageError(f"No table in the pipeline matches {pattern}: {remedy}")
         return [self.followers[key] for key, name in names.items() if matching(patterns, [name])]

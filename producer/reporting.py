@@ -19,8 +19,8 @@ def overrides(stored: bytes | None) -> tuple[list[str], list[str], dict[str, str
     selection = load_record(Selection, stored) if stored else Selection()
     added = [text for text, follow in selection.rules if follow and text not in selection.configured]
     removed = [text for text, follow in selection.rules if not follow]
-    suspects = (each for each in selection.suspects.values() if each.name not in removed)
-    return added, removed, dict(sorted((each.name, each.advice) for each in suspects))
+    suspects = (each for each in selection.suspects.values() if selection.verdict(each.name))
+    return added, removed, dict(sorted((str(each.name), each.advice) for each in suspects))
 
 
 def oldest_queued(table: Table, control: ControlState) -> Arrival | None:

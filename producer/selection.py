@@ -20,6 +20,7 @@ from schemas.wording import did_you_mean
 
 # The record must stay within one Kafka message.
 _REMEMBERED = 2500
+ALL_ROWS = frozenset({"where false"})  # the secrets of a table that is left out
 _parse = cache(TablePattern.parse)
 
 
@@ -37,16 +38,29 @@ class Mould:
 
 
 @dataclass(frozen=True)
-class Suspect:
-    """A table that a wildcard matches, and that stays out until its own rules keep back these secrets."""
+class Ground:
+    """Why a table may hold the rows of a private one."""
 
-    name: str
-    reason: str
+    origin: Name
     secrets: frozenset[str]
+    is_guess: bool  # from its columns
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A table that a wildcard matches, and that stays out until its own rules keep back the secrets of each ground."""
+
+    name: Name
+    grounds: tuple[Ground, ...]
 
     @property
     def advice(self) -> str:
-        return f"It {self.reason}, whose rules do not reach it: `tables add` takes it, with the rules that you give."
+        links = (f"{'has the columns of' if each.is_guess else 'comes from'} {each.origin}" for each in self.grounds)
+        secrets = frozenset[str]().union(*(each.secrets for each in self.grounds))
+        cause = f"It {' and '.join(list(dict.fromkeys(links))[:3])}"
+        if secrets >= ALL_ROWS:
+            return f"{cause}, which was left out: `tables add` with its name takes it."
+        return f"{cause}: give it the same rules ({', '.join(sorted(secrets))}), or `tables add` takes it with none."
 
 
 @dataclass(frozen=True)
@@ -61,8 +75,8 @@ class Selection:
     column_rules: tuple[str, ...] = ()  # the regexes at the last start
     paused: frozenset[int] = frozenset()  # by id
     holds: tuple[Hold, ...] = ()
-    # By OID, what a wildcard must not take under another name, with the name of its root.
-    kept_out: dict[int, str] = field(default_factory=dict)
+    # By OID, what a wildcard must not take under another name, with its root.
+    kept_out: dict[int, Name] = field(default_factory=dict)
     moulds: dict[int, Mould] = field(default_factory=dict)  # of the partitioned tables, by OID
     suspects: dict[int, Suspect] = field(default_factory=dict)  # by OID
     followed: frozenset[int] = frozenset()  # by OID. They are no suspects when the pipeline starts over

@@ -302,6 +302,7 @@ def test_partitions_that_come_and_go_while_it_is_stopped_stay_out(services, data
     pipeline.must("tables", "set", "filtered", "--where", "id > 5")
     pipeline.must("tables", "set", "public.excluded_shard*", "--hash", "excluded_secret")
     pipeline.must("tables", "remove", "removed")
+    pipeline.client.request("POST", "/tables/set", {"tables": ["tenant.*"], "settings": {"exclude": []}})
     eventually(lambda: pipeline.tables()["public", "tightened"]["copies"])
     before = set(pipeline.tables())
     pipeline.stop()
@@ -322,13 +323,15 @@ def test_partitions_that_come_and_go_while_it_is_stopped_stay_out(services, data
            create table excluded_shard (like excluded including all);
            create table tenant.excluded (like excluded including all);
            create table tenant.filtered (like filtered including all);
-           create table tenant.filtered_log (like filtered including all);
+           create table archive.hashed (like hashed including all);
            create table wider (like removed including all, more int)"""
     )
     new = {("public", name) for name in ("open_1", "excluded_shard", "wider", "born_private")}
-    new |= {("tenant", name) for name in ("excluded", "filtered", "filtered_log")}
+    new |= {("tenant", name) for name in ("excluded", "filtered")}
     assert set(pipeline.start("produce").tables()) == before - {("public", "dropped")} | new
     assert "public.hashed_1 stays out. It has the columns of public.hashed" in pipeline.cli("status").stdout
+    assert "same rules (hash hashed_secret)" in pipeline.must("tables", "set", "hashed_1", "--exclude", "note")
+    assert "public.hashed_1 stays out" in pipeline.cli("tables", "resync", "hashed_1").stderr
     pipeline.must("tables", "add", "filtered_1")
     assert ("public", "filtered_1") in pipeline.tables()
 
@@ -356,6 +359,23 @@ def test_a_table_with_a_private_ones_columns_is_withheld_for_as_long_as_that_is_
     )
     assert not withheld(schema) and schema.table("scratch")
     assert schema.lake("select id from t") == [(1,)] and schema.lake("select pin from t", "backup") == [(hashed("x"),)]
+
+
+def test_a_backup_before_a_migration_needs_the_rules_of_each_table_that_it_fits(schema):
+    schema.play("create table narrow (id int primary key, label text, ward text)")
+    schema.configure("narrow", hash=["label"])
+    schema.begin_with("create table t (id int primary key, label text, ward text, wage int)", exclude=["wage"])
+    schema.play(
+        """begin; create table backup (like t including all); create table spared (like t including all);
+           create table unrelated (like narrow including all, a int, b int); alter table t add later int; commit"""
+    )
+    assert withheld(schema) == {"backup", "spared"}
+    schema.configure("backup", hash=["label"])
+    schema.configure("spared", exclude=[])
+    schema.play("alter table t drop wage")
+    assert withheld(schema) == {"backup"}
+    schema.configure(unset=["exclude"])
+    assert not withheld(schema) and schema.table("backup")["state"] == "STREAMING"
 
 
 @pytest.mark.parametrize("is_dropped_first", [False, True])

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from schemas.errors import UsageError, WalbrookError
-from schemas.names import TablePattern, split_patterns
+from schemas.names import TablePattern, split_name, split_patterns
 from schemas.settings import Settings
 from schemas.status import Status, TableStatus
 from schemas.table_settings import Section
@@ -142,11 +142,16 @@ def _with(table: TableStatus) -> str:
 
 
 def _report(patterns: list[str], before: list[TableStatus], answer: object) -> None:
-    after = Status.model_validate(answer).pipelines[0].tables
+    pipeline = Status.model_validate(answer).pipelines[0]
+    after = pipeline.tables
     states = {str(table): f"is {table.state}{_with(table)}. {table.error or ''}".strip() for table in after}
     parsed = [TablePattern.parse(pattern) for pattern in patterns]
     known = (*before, *after)
     chosen = {str(table) for table in known if any(each.matches(table.schema_name, table.table) for each in parsed)}
+    for name, advice in pipeline.withheld_tables.items():
+        if any(each.matches(*split_name(name)) for each in parsed):
+            states[name] = f"stays out. {advice}"
+            chosen.add(name)
     for name in sorted(chosen):
         print(printable(f"{name} {states.get(name, 'left the pipeline; the lake is unchanged.')}"))
     if not chosen:
