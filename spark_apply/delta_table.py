@@ -190,3 +190,6 @@ class DeltaTable:
 
 class OutsideCommitError(Exception):
     """Someone else has committed too, so the table must be opened again."""
+
+    def __init__(self) -> None:
+        super().__init__("another job or program committed at the same time")

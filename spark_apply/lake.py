@@ -105,6 +105,10 @@ class LakeTable:
             shard: each for shard, each in damaged.items() if self._progress.get(shard) == replace(each, damage=None)
         }
 
+    def is_past(self, cut: int) -> bool:
+        """Whether it has a later cut of our pipeline than that: one that a second job applied, or that Kafka lost."""
+        return any(each.pipeline_id == self.pipeline.id and each.position.cut > cut for each in self._progress.values())
+
     def has_all(self, files: Collection[DataFile]) -> bool:
         return all(file.exists_in(self.folder) for file in files)
 

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from pyspark.sql import SparkSession
 
 from schemas.connectors import Connector
 from schemas.control import Batch, Pin, Table
-from schemas.control_state import ControlState, dump_record
-from schemas.kafka import Cluster, client_config
+from schemas.control_state import ControlState
+from schemas.kafka import Cluster
 from schemas.logs import pipeline_name
 from schemas.names import control_topic
 from schemas.settings import Settings
+from spark_apply.acks import AckSender
 from spark_apply.reading import KafkaReader
 from spark_apply.worker import TableWorker
 
@@ -34,10 +34,7 @@ class Scheduler:
         self._reader = KafkaReader(kafka, connector.name)
         self._settings = settings
         self._connector = connector
-        self._topic = control_topic(connector.name)
-        self._acks = Producer(
-            client_config(kafka, {"enable.idempotence": True, "linger.ms": 1, "message.timeout.ms": 0})
-        )
+        self._acks = AckSender(kafka, control_topic(connector.name))
         self._pools = {
             slow: ThreadPoolExecutor(settings.apply_threads, "table", self._enter_pool, (slow,))
             for slow in (False, True)
@@ -48,27 +45,25 @@ class Scheduler:
         # By path, not by table: when one table takes over another's path, their writes must not overlap.
         self._workers: dict[str, TableWorker] = {}
         self._running: dict[str, Future[None]] = {}
-        self._sent: dict[str, object] = {}
-        self._undelivered: KafkaError | None = None
         self._was_whole = False
 
     def take_records(self, records: Iterable[tuple[str, bytes | None]]) -> None:
         with self._turn:
             for key, value in records:
                 self._state.fold(key, value)
+                self._acks.note_read(key, value)
         self.advance()
 
     def advance(self) -> None:
         with self._turn:
             control = self._state.frozen()
-            if self._undelivered:
-                raise KafkaException(self._undelivered)
+            self._acks.require_delivery()
             if control.cut is None:
                 return
             if not control.is_whole:
                 if self._was_whole:
                     raise MissedRecordsError("it does not match its checksum")
-                self._send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
+                self._acks.send("batch", Batch(control.cut.number, 0, frozenset(control.tables), is_damaged=True))
                 return
             if control.pipeline != self._goal[0].pipeline:  # any change to a topic brings a new epoch
                 self._reader.forget_topics()
@@ -89,15 +84,15 @@ class Scheduler:
                 wait(tasks, deadline - time.monotonic())
 
             for table_id in control.acks.keys() - control.tables.keys():
-                self._send(f"ack/{table_id}", None)
+                self._acks.send(f"ack/{table_id}", None)
             behind = frozenset(key for key, table in control.tables.items() if not self._is_at_cut(control, table))
-            self._send("batch", Batch(control.cut.number, control.cut.lsn, behind))
+            self._acks.send("batch", Batch(control.cut.number, control.cut.lsn, behind))
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
         self._reader.forget_topics()
-        self._acks.purge()  # its successor sends them again
+        self._acks.close()
 
     def _path_of(self, table: Table) -> str:
         """Shards of pipelines with different folders must meet."""
@@ -154,23 +149,13 @@ class Scheduler:
     def _send_acks(self, worker: TableWorker, tables: list[Table]) -> None:
         for table in tables:
             if (feed := worker.feeds[table.id]).speaks_of(table):
-                self._send(f"ack/{table.id}", feed.ack)
+                self._acks.send(f"ack/{table.id}", feed.ack)
 
     def _is_at_cut(self, control: ControlState, table: Table) -> bool:
         feed = self._workers[self._path_of(table)].feeds.get(table.id)
         # The batch record vouches for the acks before it.
-        is_acked = feed is not None and self._sent.get(f"ack/{table.id}") == feed.ack
+        is_acked = feed is not None and self._acks.has_sent(f"ack/{table.id}", feed.ack)
         return bool(is_acked and feed and feed.has_applied(table, control.positions[table.id]))
-
-    def _send(self, key: str, record: object | None) -> None:
-        if key not in self._sent or self._sent[key] != record:
-            stored = None if record is None else dump_record(record)
-            self._acks.produce(self._topic, stored, key.encode(), 0, on_delivery=self._note_delivery)
-            self._sent[key] = record
-        self._acks.poll(0)
-
-    def _note_delivery(self, error: KafkaError | None, _: Message) -> None:
-        self._undelivered = self._undelivered or error
 
     def _enter_pool(self, slow: bool) -> None:
         pipeline_name.set(self._connector.name)

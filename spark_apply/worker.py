@@ -49,6 +49,7 @@ class TableWorker:
         self._lake: LakeTable | None = None
         self._is_suspect = False  # its files must be checked when it is opened
         self._wants_compaction = False
+        self._was_overtaken = False
         self.feeds = defaultdict[int, Feed](lambda: Feed(self._path))
 
     def notice_outside_changes(self, *, is_pinned: bool) -> None:
@@ -94,7 +95,10 @@ class TableWorker:
         unfailed = {table.id: (table, step) for table, step in plan}
         try:
             with self._turn(control, plan):
-                self._take(self._open(control, tables), control, tables, unfailed)
+                lake = self._open(control, tables)
+                if self._is_overtaken(lake, control):
+                    return
+                self._take(lake, control, tables, unfailed)
         except Exception as error:
             self._lake, self._is_suspect = None, True
             for table, _ in unfailed.values():
@@ -132,6 +136,15 @@ class TableWorker:
             lake.check_files()
         self._lake, self._is_suspect = lake, False
         return lake
+
+    def _is_overtaken(self, lake: LakeTable, control: ControlState) -> bool:
+        """Any step towards our older cut would take the table back, so it waits until we have read on."""
+        assert control.cut is not None
+        is_overtaken = lake.is_past(control.cut.number)
+        if is_overtaken and not self._was_overtaken:
+            self._was_overtaken = True
+            log.warning("%s is ahead of what this job has read. If a second apply job runs, stop one.", self._path)
+        return is_overtaken
 
     def _take(
         self, lake: LakeTable, control: ControlState, tables: Sequence[Table], unfailed: dict[int, tuple[Table, Step]]

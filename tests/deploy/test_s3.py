@@ -87,7 +87,8 @@ def test_the_lake_on_s3_through_changes_a_rival_job_and_a_deletion(store, databa
 
     def have_collided():
         database.run("insert into t select max(id) + 1 from t; update t set n = n + 1 where id < 4")
-        return "Writing the lake table failed" in pipeline.log.read_text()
+        logs = pipeline.log, tmp_path / "state" / "apply.log"
+        return any("Writing the lake table failed" in log.read_text() for log in logs)
 
     eventually(have_collided)
     os.killpg(rival.pid, signal.SIGKILL)
