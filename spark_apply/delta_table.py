@@ -17,6 +17,7 @@ from urllib.parse import unquote
 from pyspark.sql import SparkSession
 
 from spark_apply.data_files import DataFile
+from spark_apply.errors import OutsideCommitError
 from spark_apply.lake_schema import LakeSchema
 from spark_apply.table_folder import TableFolder, is_our_domain
 
@@ -186,10 +187,3 @@ class DeltaTable:
             "partitionColumns": schema.partition_columns,
             "configuration": interval | properties | features,
         }
-
-
-class OutsideCommitError(Exception):
-    """Someone else has committed too, so the table must be opened again."""
-
-    def __init__(self) -> None:
-        super().__init__("another job or program committed at the same time")

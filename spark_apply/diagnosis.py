@@ -1,6 +1,7 @@
 """Gives each error of a lake table its code, cause and remedy. Java's errors reach Python only as text."""
 
 from schemas.problems import Code, Problem, problem_in
+from spark_apply.errors import OutsideCommitError
 
 _FULL = ("No space left on device", "Disk quota exceeded")
 _READ_ONLY = ("Read-only file system", "Permission denied", "ACCESS_DENIED", "AccessDeniedException")
@@ -9,6 +10,9 @@ _READ_ONLY = ("Read-only file system", "Permission denied", "ACCESS_DENIED", "Ac
 def diagnose(error: Exception, path: str) -> Problem:
     if problem := problem_in(error):
         return problem
+    if isinstance(error, OutsideCommitError):
+        cause = "Writing the lake table failed, since another writer committed first"
+        return Problem(Code.LAKE_WRITE_FAILED, cause, "it is tried again. If a second apply job runs, stop one.")
     text = str(error)
     if any(words in text for words in _FULL):
         return Problem(Code.LAKE_FULL, f"The disk is full under {path}, or under Spark's own files", "free some space.")

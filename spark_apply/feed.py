@@ -10,7 +10,7 @@ from schemas.control import Ack, Position, Staged, Table
 from schemas.control_state import ControlState
 from schemas.problems import Backoff, Code
 from spark_apply.diagnosis import diagnose
-from spark_apply.errors import BrokenGenerationError
+from spark_apply.errors import BrokenGenerationError, OutsideCommitError
 from spark_apply.lake import LakeTable
 from spark_apply.staging import is_worth_staging
 
@@ -110,7 +110,8 @@ class Feed:
         problem = diagnose(error, self._path)
         self._backoff.fail(problem)
         self._replace_ack(Ack(self._path) if problem.code is Code.FOREIGN_TABLE else self.ack)
-        log.warning("%s: %s", self._path, problem, exc_info=error if problem.code is Code.LAKE_WRITE_FAILED else None)
+        is_unexplained = problem.code is Code.LAKE_WRITE_FAILED and not isinstance(error, OutsideCommitError)
+        log.warning("%s: %s", self._path, problem, exc_info=error if is_unexplained else None)
 
     def _replace_ack(self, ack: Ack) -> None:
         self.ack = replace(ack, revision=self.ack.revision, problem=self._backoff.problem)

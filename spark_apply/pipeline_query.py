@@ -100,6 +100,7 @@ class PipelineQuery:
                 .foreachBatch(take_batch)
                 .start()
             )
+            log.info("Applying the pipeline %s", name)
             try:
                 while query.isActive:
                     if self.stop.wait(_TICK_SECONDS):

@@ -6,9 +6,11 @@ from confluent_kafka import Producer
 from deltalake import DeltaTable
 
 from producer.topics import COMPACTED_CONFIG, Topics
+from schemas.control import Ack
 from schemas.control_state import ControlState, dump_record
 from schemas.kafka import Cluster, client_config
 from schemas.names import control_topic
+from spark_apply.acks import AckSender
 from tests.support.pipeline import WALBROOK, eventually
 from tests.support.topics import messages_in
 
@@ -83,3 +85,25 @@ def test_a_job_that_lags_waits_for_what_the_lake_has_and_outlasts_the_others_ack
     replay.send((f"ack/{key}", dump_record(replace(ack, cut=1, version=0))) for key, ack in final.acks.items())
     replay.send([("batch", dump_record(replace(final.batch, cut=1)))])
     eventually(lambda: (state := caught_up()) and state.acks == final.acks)
+
+
+def test_of_two_jobs_only_the_one_that_is_further_repeats_its_ack(services, database):
+    replay = Replay(services.kafka, database.name)
+    behind, ahead = Ack("t", 1, cut=5, version=2), Ack("t", 1, cut=6, version=3)
+    jobs = [(AckSender(Cluster(services.kafka), control_topic(replay.name)), ack) for ack in (ahead, behind)]
+    read = 0
+
+    def has_settled():
+        nonlocal read
+        for job, ack in jobs:
+            job.send("ack/1", ack)
+            job._producer.flush(60)
+        unread = records_of(services.kafka, replay.name)[read:]
+        read += len(unread)
+        for record in unread:
+            for job, _ in jobs:
+                job.note_read(*record)
+        return not unread
+
+    assert [has_settled() for _ in range(3)] == [False, False, True]
+    assert [state.acks[1] for state in replay.states()] == [ahead, behind, ahead]
