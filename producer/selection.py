@@ -55,12 +55,19 @@ class Suspect:
 
     @property
     def advice(self) -> str:
-        links = (f"{'has the columns of' if each.is_guess else 'comes from'} {each.origin}" for each in self.grounds)
-        secrets = frozenset[str]().union(*(each.secrets for each in self.grounds))
-        cause = f"It {' and '.join(list(dict.fromkeys(links))[:3])}"
+        """Names a table for each rule that it asks for, and no more."""
+        links, secrets = [], frozenset[str]()
+        for ground in sorted(self.grounds, key=lambda each: (each.is_guess, -len(each.secrets))):
+            if not ground.secrets <= secrets:
+                links.append(f"{'has the columns of' if ground.is_guess else 'comes from'} {ground.origin}")
+                secrets |= ground.secrets
+        cause = f"It {' and '.join(dict.fromkeys(links))}"
         if secrets >= ALL_ROWS:
             return f"{cause}, which was left out: `tables add` with its name takes it."
-        return f"{cause}: give it the same rules ({', '.join(sorted(secrets))}), or `tables add` takes it with none."
+        return (
+            f"{cause}: give it the same rules ({', '.join(sorted(secrets))}) with `tables set`, or leave it out with"
+            " `tables remove`. `tables add` with its name takes it without them."
+        )
 
 
 @dataclass(frozen=True)

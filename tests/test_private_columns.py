@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from producer.encoding.hashing import keyed_hash
+from producer.selection import Ground, Suspect
 from producer.setup import stored_state
+from producer.source import Name
 from producer.topics import Topics
 from schemas.errors import UsageError
 from schemas.kafka import Cluster, list_topics
@@ -400,3 +402,11 @@ def test_the_next_table_of_a_name_keeps_renamed_columns_private(schema, is_dropp
     schema.assert_verified("begin; drop table if exists t; alter table t_new rename to t; commit")
     assert schema.lake("select * from t") == [("nz", hashed("a"), 1, None)]
     assert not schema.path("t_new").exists()
+
+
+def test_the_advice_names_one_table_for_each_rule_that_it_asks_for():
+    rules = {"a": "exclude phone", "b": "exclude phone", "c": "exclude phone", "d": "hash email"}
+    grounds = (Ground(Name(1, "s", name), frozenset({rule}), is_guess=True) for name, rule in rules.items())
+    assert Suspect(Name(2, "s", "backup"), tuple(grounds)).advice.startswith(
+        "It has the columns of s.a and has the columns of s.d: give it the same rules (exclude phone, hash email)"
+    )

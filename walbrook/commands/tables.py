@@ -155,4 +155,4 @@ def _report(patterns: list[str], before: list[TableStatus], answer: object) -> N
     for name in sorted(chosen):
         print(printable(f"{name} {states.get(name, 'left the pipeline; the lake is unchanged.')}"))
     if not chosen:
-        print("No table in the pipeline matches now.")
+        print("The pipeline follows no such table now.")
