@@ -15,8 +15,10 @@ from pyarrow import fs
 from infra.jars import resolve, spark_jars
 from infra.processes import LOOPBACK, Child, free_port
 from infra.spark import local_environment
+from schemas.names import control_topic
 from schemas.settings import Settings
 from tests.support.pipeline import WALBROOK, eventually, walbrook
+from tests.support.topics import messages_in
 
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "sesame-of-s3", "AWS_EC2_METADATA_DISABLED": "true"}
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | KEYS
@@ -63,15 +65,22 @@ def store(tmp_path_factory):
         yield made
 
 
-def test_the_lake_on_s3_through_changes_a_rival_job_and_a_deletion(store, database, new_pipeline, tmp_path):
+def test_the_lake_on_s3_through_changes_a_rival_job_and_a_deletion(store, services, database, new_pipeline, tmp_path):
     database.run(
         """create table t (id int primary key, v text); insert into t select n, n from generate_series(1, 1000) n;
            create table "Größe 1" (id int primary key) partition by range (id);
            create table leaf partition of "Größe 1" default; insert into "Größe 1" values (1), (2)"""
     )
+
+    def set_properties(properties):
+        pipeline.client.request("POST", "/tables/set", {"tables": ["public.t"], "settings": {"properties": properties}})
+
+    def count_acks():
+        return sum(each.key().startswith(b"ack/") for each in messages_in(services.kafka, control_topic(pipeline.name)))
+
     metastore = f"spark.hadoop.javax.jdo.option.ConnectionURL=jdbc:derby:{tmp_path}/metastore;create=true"
     place = ["--lake", "s3a://lake/data/", "--s3-endpoint", store.endpoint]
-    pipeline = new_pipeline("public.*", *place, "--lake-history", 0.005)
+    pipeline = new_pipeline("public.*", *place)
     pipeline.storage, plain = store.options, list(pipeline.flags)
     pipeline.flags += ["--register-tables", "--spark-options", metastore]
     path = pipeline.start(env=ENVIRONMENT).assert_equal("public")["t"]["path"]
@@ -79,11 +88,15 @@ def test_the_lake_on_s3_through_changes_a_rival_job_and_a_deletion(store, databa
     database.run("""update t set v = 'new' where id % 3 = 0; delete from "Größe 1" where id = 1""")
     pipeline.assert_equal("public")
     first_files = DeltaTable(path, storage_options=store.options).file_uris()
+    set_properties({"delta.checkpointInterval": "5"})
     database.run("alter table t add n int default 5")
     assert pipeline.assert_equal("public")["t"]["copies"] == 1 and pipeline.verify().ok
 
-    # No lock keeps a second job out, so conditional writes must. Both go past a checkpoint.
+    # No lock keeps a second job out, so conditional writes must. The survivor goes past a checkpoint.
+    acks = count_acks()
     rival = pipeline.spawn([WALBROOK, "apply", *plain, "--state", tmp_path / "rival"], ENVIRONMENT)
+    # They collide only if they set out from the same version, so it must have opened both tables first.
+    eventually(lambda: count_acks() >= acks + 2)
 
     def have_collided():
         database.run("insert into t select max(id) + 1 from t; update t set n = n + 1 where id < 4")
@@ -92,11 +105,14 @@ def test_the_lake_on_s3_through_changes_a_rival_job_and_a_deletion(store, databa
 
     eventually(have_collided)
     os.killpg(rival.pid, signal.SIGKILL)
-    eventually(
-        lambda: have_collided() and store.files.get_file_info("lake/data/public/t/_delta_log/_last_checkpoint").is_file
-    )
+    version = DeltaTable(path, storage_options=store.options).version()
+    checkpoint = f"lake/data/public/t/_delta_log/{(version // 5 + 2) * 5:020}.checkpoint.parquet"
+    eventually(lambda: have_collided() and store.files.get_file_info(checkpoint).is_file)
     eventually(lambda: pipeline.tables()["public", "t"]["state"] == "STREAMING")
     assert pipeline.assert_equal("public")["t"]["copies"] == 1
+    set_properties(
+        dict.fromkeys(("delta.deletedFileRetentionDuration", "delta.logRetentionDuration"), "interval 20 seconds")
+    )
     eventually(lambda: not any(store.files.get_file_info(uri.removeprefix("s3://")).is_file for uri in first_files))
 
     store.files.delete_dir("lake/data/public/t")
